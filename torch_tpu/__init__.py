@@ -1,0 +1,1 @@
+"""A torch.compile backend for an integer tensor processor and its simulator."""

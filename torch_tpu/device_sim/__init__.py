@@ -1,0 +1,1 @@
+"""The two executors: the plain reference and the byte-level device."""

@@ -1,0 +1,1 @@
+"""Similarity, dumps, profiles and reports."""

@@ -1,0 +1,1 @@
+"""Writes a program in the formats of other tools."""

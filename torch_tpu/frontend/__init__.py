@@ -1,0 +1,1 @@
+"""Turns Dynamo graphs, Brevitas models and ONNX files into one functional ATen graph."""

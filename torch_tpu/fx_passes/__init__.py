@@ -1,0 +1,1 @@
+"""Rewrites of the float ATen graph, one to a file."""

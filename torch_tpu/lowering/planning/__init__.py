@@ -1,0 +1,1 @@
+"""Layer groups, tiles, addresses and commands for an op graph."""

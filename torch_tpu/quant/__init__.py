@@ -1,0 +1,1 @@
+"""Calibration, and the choice of scales, precisions and integer weights."""
