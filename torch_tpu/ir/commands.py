@@ -1,0 +1,75 @@
+"""The device's instruction set.
+
+There is one compute engine, and one DMA engine for each memory. Each engine runs its own commands in list order. A command
+starts once the commands in its `waits`, which are earlier indices in the list, have finished. Running the list from top to
+bottom is always one valid order.
+"""
+
+from typing import NamedTuple
+
+from torch_tpu.ir.tensors import Shape
+
+DDR = 0  # the index in `Target.memories`; local memory is the last
+
+
+class View(NamedTuple):
+    """Element i is at byte offset + Σ i × strides, plus `step` for each finished round of the enclosing `Repeat`.
+
+    Strides are in bytes and not negative. Offsets, strides and steps are multiples of `itemsize`. Only DMA views step.
+    """
+
+    memory: int
+    offset: int
+    shape: Shape
+    strides: tuple[int, ...]
+    itemsize: int
+    step: int = 0
+
+
+class Dma(NamedTuple):
+    """Copies between views of one shape that do not overlap, in one memory or in neighbouring ones."""
+
+    source: View
+    target: View
+    op: int  # the op that it serves, for profiles
+    waits: tuple[int, ...] = ()
+
+
+class GatherRows(NamedTuple):
+    """target[..., :] = table[indices[...], :], on the DMA engine of the table's memory."""
+
+    table: View
+    indices: View
+    target: View
+    op: int
+    waits: tuple[int, ...] = ()
+
+
+class Compute(NamedTuple):
+    """Computes the tile of `Executable.ops[op]` that starts at `origin` and has the shape of `output`.
+
+    Input i holds exactly `op.window(i, tile)`. Views are local, and their last axis is contiguous; nothing outside them is
+    touched. The output overlaps no input, except that an elementwise op may write over an input with the very same view.
+    `parameters` is the local address, 16-byte aligned, of the blocks that `packing.ParameterLayout.span` gives the tile.
+    """
+
+    op: int
+    origin: tuple[int, ...]
+    inputs: tuple[View, ...]
+    output: View
+    parameters: int = 0
+    waits: tuple[int, ...] = ()
+
+
+class Repeat(NamedTuple):
+    """Runs the next `length` commands `rounds` times. It does not nest.
+
+    Every engine drains before the first round and after each, so no wait needs to cross into or out of the loop.
+    """
+
+    rounds: int
+    length: int
+    op: int
+
+
+Command = Dma | GatherRows | Compute | Repeat
