@@ -1,8 +1,8 @@
 """How a program's ports sit in the user's tuples, lists and dicts, as JSON.
 
 A spec is one of `{"port": index}`, `{"constant": value}`, `{"float": "inf"}`, `{"tuple" | "list": [spec, ...]}`, or
-`{"dict" | "namedtuple" | "record": [[key, spec], ...], "name": class name}`. A record was a dataclass or a model output.
-The spec of a call is a tuple of two: the positional arguments and the keywords.
+`{"dict" | "namedtuple" | "record": [[key, spec], ...], "name": class name}`. A record was a dataclass or a model
+output. The spec of a call is a tuple of two: the positional arguments and the keywords.
 """
 
 import collections
