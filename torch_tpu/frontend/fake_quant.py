@@ -9,13 +9,24 @@ def fake_quant(
 ) -> torch.Tensor:
     """Snaps `x` to the grid scale × (q − zero_point), for q in [qmin, qmax].
 
-    `scale` and `zero_point` are constants that broadcast against `x`. `rounding` is "half_even", "floor", or "sign"
-    for a bipolar quantiser, whose q is −1 below zero and otherwise 1.
+    `scale` and `zero_point` are constants that broadcast against `x`. `rounding` is one of:
+
+    - "half_even": rounds x / scale, then adds the zero point, as ONNX does.
+    - "shifted_half_even": adds the zero point first, as Brevitas does. Ties differ when the zero point is odd.
+    - "floor".
+    - "sign": a bipolar quantiser, whose q is −1 below zero and otherwise 1.
+
+    A suffix ">>n" marks a truncation: `x` is a multiple of scale / 2ⁿ up to float error, which must not decide a tie.
     """
     if rounding == "sign":
         return torch.where(x >= 0, 1.0, -1.0).to(x.dtype) * scale
-    steps = {"half_even": torch.round, "floor": torch.floor}[rounding](x / scale)
-    return ((steps + zero_point).clamp(qmin, qmax) - zero_point) * scale
+    mode, _, shift = rounding.partition(">>")
+    to_integer = {"half_even": torch.round, "shifted_half_even": torch.round, "floor": torch.floor}[mode]
+    before, after = (0, zero_point) if mode == "half_even" else (zero_point, 0)
+    steps = x / scale + before
+    if shift:
+        steps = torch.round(steps * 2.0 ** int(shift)) / 2.0 ** int(shift)
+    return ((to_integer(steps) + after).clamp(qmin, qmax) - zero_point) * scale
 
 
 @fake_quant.register_fake

@@ -1,0 +1,29 @@
+"""Reads an ONNX file into an `nn.Module` of plain torch ops.
+
+The onnx package is optional, so only this file may be imported without it.
+"""
+
+import importlib.util
+
+from torch import nn
+
+from torch_tpu.ir.errors import TpuError
+from torch_tpu.ir.files import PathLike
+
+
+def from_onnx(path: PathLike) -> nn.Module:
+    """The model in an ONNX file, in eval mode. It takes the file's inputs, in order or by name.
+
+    It returns one tensor or a tuple, and has the attributes `input_names`, `input_shapes`, `input_dtypes` and
+    `output_names`. The scales of a QDQ or QLinear file are kept.
+    """
+    if importlib.util.find_spec("onnx") is None:
+        raise TpuError('from_onnx needs the onnx package. In the torch_tpu folder, run: pip install ".[onnx]"')
+    from torch_tpu.frontend.onnx_import.building import build_model
+    from torch_tpu.frontend.onnx_import.reading import read_graph
+    from torch_tpu.frontend.onnx_import.simplifying import simplify
+    from torch_tpu.frontend.onnx_import.support import require_supported
+
+    graph = read_graph(path)
+    require_supported(graph, str(path))
+    return build_model(simplify(graph)).eval()
