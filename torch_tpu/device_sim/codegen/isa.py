@@ -1,0 +1,57 @@
+"""The CPU paths, and the choice among them."""
+
+import functools
+from typing import NamedTuple
+
+import llvmlite.binding as llvm
+
+from torch_tpu.ir.errors import TpuError, suggestion
+
+
+class Isa(NamedTuple):
+    """A path: the instructions that it may use, and the shape of its register tile."""
+
+    name: str
+    features: tuple[str, ...]  # LLVM's names
+    register_bits: int  # of the x86 dot products that it calls by name; 0 to spell them out in generic IR
+    rows: int
+    panels: int
+    quads: bool = False  # whether it multiplies four unsigned bytes by four signed ones in one step
+    triple: str = ""  # the host's, unless given
+
+
+_AVX2 = ("avx2", "fma", "bmi2")
+_AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
+
+PATHS = {
+    isa.name: isa
+    for isa in (
+        Isa("avx512vnni", (*_AVX512, "avx512vnni"), 512, 6, 4, quads=True),
+        Isa("avx512", _AVX512, 512, 6, 4),
+        Isa("avx2", _AVX2, 256, 6, 1),
+        Isa("portable", (), 0, 4, 1),
+    )
+}
+EMULATED = "-emulated"
+
+
+@functools.cache
+def native_paths() -> tuple[str, ...]:
+    """The paths that this CPU runs, fastest first."""
+    features = llvm.get_host_cpu_features() if llvm.get_process_triple().startswith("x86_64") else {}
+    return tuple(name for name, isa in PATHS.items() if all(features.get(feature) for feature in isa.features))
+
+
+def choose(name: str | None) -> Isa:
+    """The named path, or the fastest. With "-emulated" after its name, any path's logic runs on any CPU, slowly."""
+    best = PATHS[native_paths()[0]]
+    if name is None:
+        return best
+    isa = PATHS.get(name.removesuffix(EMULATED))
+    if isa is None:
+        raise TpuError(f"There is no CPU path {name!r}. {suggestion(name, PATHS)}")
+    if name.endswith(EMULATED):
+        return isa._replace(name=name, features=best.features, register_bits=0)
+    if name not in native_paths():
+        raise TpuError(f"This CPU lacks the instructions of {name!r}. Use {best.name!r}, or {name + EMULATED!r}.")
+    return isa

@@ -1,0 +1,99 @@
+"""From an executable's commands to launches."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from torch_tpu.device_sim.codegen.isa import Isa
+from torch_tpu.device_sim.kernels import channelwise, convert, dma, elementwise, formula, matrix, reduce, rowwise
+from torch_tpu.device_sim.kernels.launch import Launch, Launcher
+from torch_tpu.device_sim.memories import AddressMap
+from torch_tpu.ir import ops
+from torch_tpu.ir.commands import DDR, Compute, Dma, GatherRows, Repeat, View
+from torch_tpu.ir.executable import Executable
+from torch_tpu.ir.packing import parameter_layout
+
+Access = tuple[int, int, int]  # a memory, and a range of its bytes
+
+_LAUNCHERS: dict[type[ops.Op], Callable[[Any, Isa], Launcher]] = {
+    ops.Conv: lambda op, isa: (channelwise.channelwise_launcher if op.depthwise else matrix.conv_launcher)(op, isa),
+    ops.Pool: channelwise.channelwise_launcher,
+    ops.MatMul: matrix.matmul_launcher,
+    ops.Reduce: reduce.reduce_launcher,
+    ops.Resample: reduce.resample_launcher,
+    ops.WeightedSum: elementwise.arithmetic_launcher,
+    ops.Mul: elementwise.arithmetic_launcher,
+    ops.Div: elementwise.arithmetic_launcher,
+    ops.Pairwise: elementwise.pairwise_launcher,
+    ops.Select: elementwise.select_launcher,
+    ops.Lookup: elementwise.lookup_launcher,
+    ops.Formula: formula.formula_launcher,
+    ops.Softmax: rowwise.softmax_launcher,
+    ops.Norm: rowwise.norm_launcher,
+    ops.Convert: convert.convert_launcher,
+}
+
+
+class Task(NamedTuple):
+    """A launch, the bytes that it touches, and the command that it comes from, if any."""
+
+    launch: Launch
+    reads: Sequence[Access]
+    writes: Sequence[Access]
+    command: int = -1
+    region: int = 0  # if not 0, the record changes from call to call, and this region is where it is
+
+
+class Section(NamedTuple):
+    """Tasks that run `rounds` times."""
+
+    rounds: int
+    tasks: list[Task]
+
+
+class Decoder:
+    def __init__(self, executable: Executable, isa: Isa, addresses: AddressMap) -> None:
+        self._executable, self._isa, self._addresses = executable, isa, addresses
+        self._launchers: dict[int, tuple[Launcher, Any]] = {}
+
+    def sections(self) -> Iterator[Section]:
+        commands, index = self._executable.commands, 0
+        while index < len(commands):
+            first = commands[index]
+            if isinstance(first, Repeat):
+                rounds, start, index = first.rounds, index + 1, index + 1 + first.length
+            else:
+                loops = (i for i in range(index, len(commands)) if isinstance(commands[i], Repeat))
+                rounds, start, index = 1, index, next(loops, len(commands))
+            yield Section(rounds, [self._task(i, rounds) for i in range(start, index)])
+
+    def fill(self, access: Access, byte: int) -> Task:
+        """A task that sets a range of bytes."""
+        memory, low, high = access
+        target = self._addresses.locate(View(memory, low, (high - low,), (1,), 1), written=True)
+        return Task(dma.fill_launch(self._isa, target, high - low, byte), [], [access])
+
+    def _task(self, index: int, rounds: int) -> Task:
+        command, addresses = self._executable.commands[index], self._addresses
+        assert not isinstance(command, Repeat)
+        if isinstance(command, Compute):
+            views = [*command.inputs, *self._parameters(command), command.output]
+            launch = self._launchers[command.op][0](command)
+        else:
+            views = list(command[:2] if isinstance(command, Dma) else command[:3])  # type: ignore[arg-type]
+            sides = [addresses.locate(view, rounds, written=view is views[-1]) for view in views]
+            source, steps = views[0], [view.step for view in views]
+            if isinstance(command, GatherRows):
+                launch = dma.gather_launch(self._isa, source.shape, views[1].shape, source.itemsize, sides, steps)
+            else:
+                launch = dma.copy_launch(self._isa, source.shape, source.itemsize, sides, steps)
+        *reads, written = ((view.memory, *addresses.check(view, rounds)) for view in views)
+        reads = [read for read in reads if read[0] != DDR or read[2] > self._executable.constant_bytes]
+        return Task(launch, reads, [written], index)
+
+    def _parameters(self, command: Compute) -> list[View]:
+        if command.op not in self._launchers:
+            op = self._executable.ops[command.op]
+            self._launchers[command.op] = _LAUNCHERS[type(op)](op, self._isa), parameter_layout(op)
+        tile = tuple((start, start + size) for start, size in zip(command.origin, command.output.shape, strict=True))
+        low, high = self._launchers[command.op][1].span(tile)
+        return [View(command.output.memory, command.parameters, (high - low,), (1,), 1)] if high > low else []

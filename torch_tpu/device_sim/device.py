@@ -1,0 +1,170 @@
+"""The simulated device: runs an executable's commands against real bytes, with tuned kernels."""
+
+import ctypes
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from torch_tpu.device_sim import hazards, workers
+from torch_tpu.device_sim.codegen import isa as paths
+from torch_tpu.device_sim.codegen.jit import kernel
+from torch_tpu.device_sim.decode import Decoder, Section
+from torch_tpu.device_sim.kernels import loop
+from torch_tpu.device_sim.kernels.launch import LOCAL, address_of
+from torch_tpu.device_sim.memories import AddressMap, allocate
+from torch_tpu.device_sim.poison import POISON, with_poison
+from torch_tpu.device_sim.ports import Transfer
+from torch_tpu.device_sim.table import Table
+from torch_tpu.ir.errors import TpuError
+from torch_tpu.ir.executable import Executable
+from torch_tpu.ir.ops import Gather
+
+_Loop = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)
+_CYCLES_BETWEEN_SIGNALS = 300_000_000  # Python sees Ctrl-C only when the calling thread comes back to it
+_MOST_IDLE_WORKSPACES = 4
+
+
+class Trace(NamedTuple):
+    """A run's results, DDR as the run left it, and the host's seconds for each command, summed over threads and rounds."""
+
+    outputs: list[np.ndarray]
+    ddr: np.ndarray
+    seconds: np.ndarray
+    port_seconds: float
+
+
+class _Workspace:
+    """The memories and scratch of one call at a time."""
+
+    def __init__(self, region_bytes: Sequence[int], regions: int) -> None:
+        self.memories = [allocate(nbytes) for nbytes in region_bytes]
+        self.bases = (ctypes.c_int64 * regions)(0, *map(address_of, self.memories))
+        self._scratch, self._scratch_address = allocate(0), 0
+
+    def scratch(self, nbytes: int) -> int:
+        if len(self._scratch) < nbytes:
+            self._scratch = allocate(nbytes)
+            self._scratch_address = address_of(self._scratch)
+        return self._scratch_address
+
+
+class Device:
+    """Safe to call from several threads at once.
+
+    `isa` forces a CPU path: see `codegen.isa.choose`. `constants` replaces `packing.constant_image(executable)`.
+    """
+
+    def __init__(self, executable: Executable, *, isa: str | None = None, constants: np.ndarray | None = None) -> None:
+        self.executable, chosen, graph = executable, paths.choose(isa), executable.graph
+        self.isa = chosen.name
+        self._addresses = AddressMap(executable, None if constants is None else _own_image(executable, constants))
+        self._decoder = Decoder(executable, chosen, self._addresses)
+        ports = [(port, address, True) for port, address in zip(graph.inputs, executable.input_addresses, strict=True)]
+        ports += [(port, at, False) for port, at in zip(graph.outputs, executable.output_addresses, strict=True)]
+        first = LOCAL + len(executable.memory_bytes)
+        transfers = [Transfer(*port, first + 2 * index, chosen, self._addresses) for index, port in enumerate(ports)]
+        self._uploads, self._downloads = transfers[: len(graph.inputs)], transfers[len(graph.inputs) :]
+        self._regions = first + 2 * len(ports)
+        self._sections = list(self._decoder.sections())
+        self._table = self._with_ports(self._sections)
+        self._loop = _Loop(kernel(loop.command_loop, chosen))
+        self._idle: list[_Workspace] = []
+
+    def run(self, arrays: Sequence[np.ndarray], *, threads: int = 1, checked: bool = False) -> list[np.ndarray]:
+        """Takes an array for each input port, float32 for a float port, and gives a new one for each output port.
+
+        `checked` first proves the commands free of hazards, and then runs with all dead memory poisoned.
+        """
+        table = self._checked_table if checked else self._table
+        try:
+            workspace = self._idle.pop()
+        except IndexError:
+            workspace = _Workspace(self._addresses.region_bytes, self._regions)
+        for memory in workspace.memories if checked else ():
+            memory.fill(POISON)
+        outputs = self._execute(table, workspace, arrays, threads)  # after an interrupt, a helper may still be using it
+        if len(self._idle) < _MOST_IDLE_WORKSPACES:
+            self._idle.append(workspace)
+        return outputs
+
+    def trace(self, arrays: Sequence[np.ndarray], *, threads: int = 1) -> Trace:
+        """Runs from zeroed memories, and times each command."""
+        table, workspace = self._table, _Workspace(self._addresses.region_bytes, self._regions)
+        for memory in workspace.memories:
+            memory.fill(0)  # so that no command is timed while the host first maps a page
+        nanoseconds = np.zeros(len(table.tasks), np.int64)
+        outputs = self._execute(table, workspace, arrays, threads, nanoseconds)
+        seconds = np.zeros(len(self.executable.commands) + 1)  # the last is for the ports
+        np.add.at(seconds, np.array([task.command for task in table.tasks], np.intp), nanoseconds * 1e-9)
+        ddr = np.concatenate([self._addresses.image(), workspace.memories[-1]])
+        return Trace(outputs, ddr, seconds[:-1], float(seconds[-1]))
+
+    @functools.cached_property
+    def _checked_table(self) -> Table:
+        hazards.check(self.executable)
+        return self._with_ports(list(with_poison(self.executable, self._decoder, self._sections)))
+
+    def _with_ports(self, sections: Sequence[Section]) -> Table:
+        first, last = (Section(1, [each.task for each in side]) for side in (self._uploads, self._downloads))
+        return Table([first, *sections, last])
+
+    def _execute(
+        self,
+        table: Table,
+        workspace: _Workspace,
+        arrays: Sequence[np.ndarray],
+        threads: int,
+        nanoseconds: np.ndarray | None = None,
+    ) -> list[np.ndarray]:
+        if len(arrays) != len(self._uploads):
+            raise TpuError(f"The program has {len(self._uploads)} inputs, and got {len(arrays)}. Pass one for each.")
+        bases, records = workspace.bases, [port.record(x) for port, x in zip(self._uploads, arrays, strict=True)]
+        for port, x, (record, _) in zip(self._uploads, arrays, records, strict=True):
+            bases[port.region], bases[port.region + 1] = address_of(x), record
+        outputs = [np.empty(each.port.shape, each.dtype) for each in self._downloads]
+        for port, y in zip(self._downloads, outputs, strict=True):
+            bases[port.region] = address_of(y)
+        threads = max(min(threads, table.most_threads, workers.MAX_THREADS), 1)
+        frame = (ctypes.c_int64 * len(loop.Frame._fields))(
+            *(table.address, table.stretches_end, table.entries, ctypes.addressof(bases)),
+            *(workspace.scratch(threads * table.scratch_bytes), table.scratch_bytes, threads),
+            0 if nanoseconds is None else address_of(nanoseconds),
+        )
+        state = (ctypes.c_int64 * (loop.CLAIMS + threads * loop.LINE))()
+        in_use = [self, workspace, tuple(arrays), records, tuple(outputs), nanoseconds]
+        try:
+            if threads > 1:
+                workers.offer(
+                    [functools.partial(_help, self._loop, frame, state, n, table, in_use) for n in range(1, threads)]
+                )
+            while self._loop(frame, state, 0, _CYCLES_BETWEEN_SIGNALS) == loop.UNFINISHED:
+                pass
+        except BaseException:
+            state[loop.DONE] = loop.CANCELLED
+            raise
+        in_use.clear()  # a helper that is late touches only the table, the frame and the state
+        if state[loop.FAULT]:
+            raise self._fault(table, state[loop.FAULT] + loop.CANCELLED)
+        return outputs
+
+    def _fault(self, table: Table, entry: int) -> TpuError:
+        if entry < len(self._uploads):
+            port = self._uploads[entry].port
+            return port.nan_error() if port.is_float else port.range_error()
+        op = self.executable.ops[self.executable.commands[table.tasks[entry].command].op]
+        assert isinstance(op, Gather)
+        return op.index_error()
+
+
+def _help(run: "ctypes._CFuncPtr", frame: ctypes.Array, state: ctypes.Array, thread: int, *alive: object) -> None:
+    run(frame, state, thread, loop.CANCELLED)
+
+
+def _own_image(executable: Executable, constants: np.ndarray) -> np.ndarray:
+    if constants.dtype != np.uint8 or constants.shape != (executable.constant_bytes,):
+        raise TpuError(f"This constant image does not fit the program. Pass {executable.constant_bytes:,} bytes.")
+    image = allocate(executable.constant_bytes)
+    image[:] = constants
+    return image

@@ -1,0 +1,99 @@
+"""What the command loop runs: a kernel and its record.
+
+A launched kernel takes (record, bases, scratch, part, parts, round). It does share `part` of `parts` of the work, and may
+use `scratch` as it likes. An address in a record is a region and an offset; `bases` holds where each region starts.
+Kernels may read up to SLACK bytes past a view of the device's memories, and ignore what they find there.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from torch_tpu.device_sim.codegen.builder import WORD, Builder, Reader
+from torch_tpu.device_sim.codegen.values import Value
+from torch_tpu.ir.commands import Compute, View
+
+HOST, LOCAL = 0, 1  # regions; the host's starts at address 0
+SLACK = 256
+
+
+class Launch(NamedTuple):
+    kernel: int
+    record: Sequence[int]
+    work: int  # about how many CPU cycles it takes
+    scratch: int = 0  # bytes
+    keep: object = None  # owns the host memory that the record points to
+
+
+Launcher = Callable[[Compute], Launch]
+
+
+class Strided(NamedTuple):
+    """An operand: element i is at the region's base + offset + Σ i × strides."""
+
+    region: int
+    offset: int
+    strides: tuple[int, ...]
+
+
+def local(view: View) -> Strided:
+    """A view of local memory, which repeats along its axes of size 1."""
+    return Strided(LOCAL, view.offset, tuple(s * (n > 1) for n, s in zip(view.shape, view.strides, strict=True)))
+
+
+def address_of(array: np.ndarray) -> int:
+    return int(array.__array_interface__["data"][0])
+
+
+def with_slack(array: np.ndarray) -> np.ndarray:
+    """A copy of the array's bytes that a kernel may read past."""
+    return np.concatenate([array.reshape(-1).view(np.uint8), np.zeros(SLACK, np.uint8)])
+
+
+def merged_axes(shape: Sequence[int], strides: Sequence[Sequence[int]]) -> list[list[int]]:
+    """[size, each operand's stride] for the fewest axes that walk the same elements in the same order."""
+    axes: list[list[int]] = []
+    for size, *steps in zip(shape, *strides, strict=True):
+        if size == 1:
+            continue
+        if axes and axes[-1][1:] == [size * step for step in steps]:
+            size *= axes.pop()[0]
+        axes.append([size, *steps])
+    return axes
+
+
+def axes_record(axes: Sequence[Sequence[int]]) -> list[int]:
+    """What `Call.offsets` reads. Its length varies, so it ends a record."""
+    return [len(axes), *(word for axis in reversed(axes) for word in axis)]
+
+
+class Call(Reader):
+    """A launched kernel's view of its arguments."""
+
+    def __init__(self, k: Builder) -> None:
+        record, self._bases, self.scratch, self._part, self._parts, self.round = k.arguments
+        super().__init__(k, record)
+
+    def resolve(self, region: Value | int, offset: Value) -> Value:
+        return self._k.load(self._bases + region * WORD) + offset
+
+    def share(self, jobs: Value) -> tuple[Value, Value]:
+        """This part's range of jobs."""
+        return jobs * self._part // self._parts, jobs * (self._part + 1) // self._parts
+
+    def offsets(self, index: Value, starts: Sequence[Value]) -> list[Value]:
+        """Each operand's address at a flat `index` into the axes that end the record."""
+        return unravel(self._k, self.address, index, starts)
+
+
+def unravel(k: Builder, axes: Value, index: Value, starts: Sequence[Value]) -> list[Value]:
+    """Adds to each of `starts` its offset at a flat `index` into the `axes_record` at the address `axes`."""
+    rest, totals = k.variable(index), [k.variable(start) for start in starts]
+    for axis in k.range(k.load(axes)):
+        size, *strides = Reader(k, axes + WORD + axis * (WORD * (1 + len(starts)))).words(1 + len(starts))
+        position = rest % size
+        rest.set(rest // size)
+        for total, stride in zip(totals, strides, strict=True):
+            total.set(total + position * stride)
+    return [total.get() for total in totals]

@@ -1,0 +1,306 @@
+"""Convolutions and matrix products: a register tile of some pixels by some panels, and the loops around it."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from torch_tpu.device_sim.codegen.builder import WORD, Builder, Word
+from torch_tpu.device_sim.codegen.isa import Isa
+from torch_tpu.device_sim.codegen.jit import kernel
+from torch_tpu.device_sim.codegen.primitives import dot_pairs, dot_quads
+from torch_tpu.device_sim.codegen.values import F32, I8, I32, I64, LANES, Value, Variable, bits_of, vector
+from torch_tpu.device_sim.kernels import staging
+from torch_tpu.device_sim.kernels.epilogue import Ending, Epilogue, finish_rows
+from torch_tpu.device_sim.kernels.launch import LOCAL, SLACK, Call, Launch, Launcher, local, merged_axes
+from torch_tpu.device_sim.kernels.staging import STEP_BYTES, Weights, element_bytes
+from torch_tpu.device_sim.kernels.storage import INT32_MAX
+from torch_tpu.device_sim.kernels.windows import (
+    Axis,
+    Channels,
+    Geometry,
+    Piece,
+    WindowPlan,
+    Windows,
+    aligned,
+    window_geometry,
+)
+from torch_tpu.ir.commands import Compute
+from torch_tpu.ir.ops import Conv, MatMul
+from torch_tpu.ir.packing import PANEL, panel_layout
+from torch_tpu.ir.tensors import DType, TensorType
+
+_CHUNK_PIXELS = 288
+_CHUNK_BYTES = 320 * 1024  # of staged inputs, which should stay in the second-level cache
+_FEWEST_CHUNK_PIXELS = 48
+_BLOCK_PIXELS = 48  # that go through the epilogue together
+_SHORTEST_FLUSH = 32  # products; if 32 bits hold fewer, 64-bit sums are quicker
+_COPY_BYTES = 32
+
+
+class Product(NamedTuple):
+    """Kernels to call, of which the stagers may be 0, and then sizes in bytes and places in scratch."""
+
+    stage_pixels: Word
+    stage_weights: Word
+    finish: Word
+    channels: Word
+    zero_point: Word
+    group_stride: Word
+    output_itemsize: Word
+    weights: Word
+    panel_stride: Word
+    flush_bytes: Word
+    staged_weights: Word
+    staged_panel_bytes: Word
+    columns: Word  # 0 unless each pixel's taps are first copied together, as suits few channels
+    slab: Word
+
+
+class _Setup:
+    """What all of an op's tiles share."""
+
+    def __init__(self, op: Conv | MatMul, isa: Isa, weight: TensorType, channels: int) -> None:
+        x = op.inputs[0].type
+        self.op, self.isa, self.channels, self.epilogue = op, isa, channels, Epilogue(op)
+        self.flush = INT32_MAX // max(x.magnitude * weight.magnitude, 1) // 4 * 4 if self.epilogue.form.wide else 0
+        self.mode = _mode(x, weight, isa, self.epilogue.form.wide, self.flush)
+        if self.mode == "wide":
+            self.epilogue, self.flush = Epilogue(op, wide=True), 0
+        self.size = element_bytes(self.mode)
+        self.gathers = op.depth > channels and (channels % 4 > 0 or channels < LANES)
+        ready = x.dtype.itemsize == self.size and (self.mode == "quads" or x.zero_point == 0)
+        self.stage_pixels = 0 if ready and not self.gathers else kernel(staging.stage_pixels, isa, x.dtype, self.mode)
+        self.finish = kernel(finish_rows, isa, self.epilogue.form)
+        self.code = kernel(multiply, isa, self.mode, self.flush > 0)
+        padding = np.array(x.zero_point if self.mode == "quads" else 0, f"u{self.size}")
+        self.padding = np.broadcast_to(padding, channels)
+
+    def launch(
+        self,
+        command: Compute,
+        geometry: Geometry,
+        outputs: Channels,
+        stager: int,
+        weights: Weights,
+        place: Sequence[int],
+    ) -> Launch:
+        """`place` is the local address of the first panel's weights, and the bytes from one panel to the next."""
+        op, x, size = self.op, self.op.inputs[0], self.size
+        per_pixel = op.depth if self.gathers else self.channels * math.prod(axis.stride for axis in geometry.axes)
+        chunk = min(max(_CHUNK_BYTES // (per_pixel * size), _FEWEST_CHUNK_PIXELS), _CHUNK_PIXELS)
+        plan = WindowPlan(geometry, outputs, chunk, self.isa.rows, self.padding)
+        panel_bytes = -(-op.depth // LANES) * LANES * LANES * size
+        columns = plan.scratch + panel_bytes * self.isa.panels
+        slab = columns + aligned(self.gathers * plan.chunk * op.depth * size + SLACK)
+        slab_bytes = math.prod(axis.inputs for axis in geometry.axes) * self.channels * size if self.stage_pixels else 0
+        product = Product(
+            *(self.stage_pixels, stager, self.finish, self.channels, x.type.zero_point),
+            *(self.channels * x.dtype.itemsize, op.output.dtype.itemsize, *place, self.flush * size),
+            *(plan.scratch, panel_bytes, columns * self.gathers, slab),
+        )
+        record = [*product, *weights, *self.epilogue.record(command), *plan.record]
+        return Launch(self.code, record, plan.vectors * (8 + op.depth * size // 4), slab + slab_bytes + SLACK)
+
+
+def _mode(x: TensorType, weight: TensorType, isa: Isa, wide: bool, flush: int) -> str:
+    if x.dtype.is_float:
+        return "real"
+    if isa.quads and not wide and x.dtype is DType.U8 and weight.dtype in (DType.I4, DType.I8):
+        return "quads"
+    fit = all(kind.qmin - kind.zero_point >= -(2**15) and kind.qmax - kind.zero_point < 2**15 for kind in (x, weight))
+    return "pairs" if fit and (not wide or flush >= _SHORTEST_FLUSH) else "wide"
+
+
+def conv_launcher(op: Conv, isa: Isa) -> Launcher:
+    setup, panel, dtype = _Setup(op, isa, op.weight.type, op.weight.shape[-1]), panel_layout(op), op.weight.dtype
+    ready = panel.lanes == LANES and (dtype, setup.mode) in ((DType.I8, "quads"), (DType.F32, "real"))
+    stager = 0 if ready else kernel(staging.stage_panel, isa, dtype, setup.mode)
+    weights = Weights(op.depth, panel.lanes * panel.run * dtype.itemsize // (2 if dtype is DType.I4 else 1), 0)
+
+    def launch(command: Compute) -> Launch:
+        first = command.origin[-1]
+        outputs = Channels(first, first + command.output.shape[-1], panel.width, panel.panels, panel.lanes)
+        place = command.parameters + panel.epilogue_bytes, panel.nbytes
+        return setup.launch(command, window_geometry(op, command), outputs, stager, weights, place)
+
+    return launch
+
+
+def matmul_launcher(op: MatMul, isa: Isa) -> Launcher:
+    kind = op.inputs[1].type
+    setup = _Setup(op, isa, kind, op.depth)
+    stager = kernel(staging.stage_rows if op.transposed else staging.stage_columns, isa, kind.dtype, setup.mode)
+
+    def launch(command: Compute) -> Launch:
+        (a, b), y = map(local, command.inputs), local(command.output)
+        *batch, rows, columns = command.output.shape
+        outer = merged_axes(batch, [side.strides[:-2] for side in (a, y, b)])
+        geometry = Geometry(a.offset, y.offset, [Axis(rows, rows, a.strides[-2], y.strides[-2])], outer)
+        outputs = Channels(0, columns, columns, -(-columns // PANEL), PANEL)
+        place = b.offset, PANEL * (b.strides[-2] if op.transposed else kind.dtype.itemsize)
+        return setup.launch(
+            command, geometry, outputs, stager, Weights(op.depth, b.strides[-2], kind.zero_point), place
+        )
+
+    return launch
+
+
+def multiply(k: Builder, mode: str, flushes: bool) -> None:
+    """With `flushes`, 32-bit sums are added to 64-bit ones every `flush_bytes` of a pixel."""
+    _Multiplier(k, mode, flushes).emit()
+
+
+class _Multiplier:
+    def __init__(self, k: Builder, mode: str, flushes: bool) -> None:
+        self.k, self.mode, self.flushes, self.size = k, mode, flushes, element_bytes(mode)
+        self.call = call = Call(k)
+        self.product, self.weights_record = call.take(Product), call.address
+        self.depth, ending_record = call.take(Weights).depth, call.address
+        self.ending, self.windows = call.take(Ending), Windows(k, call)
+        self.accumulator = vector(F32 if mode == "real" else I64 if mode == "wide" else I32)
+        self.sum_bytes = 8 * LANES if flushes else bits_of(self.accumulator) // 8
+        self.rows, self.panels = (k.isa.rows // 3, 1) if mode == "wide" else (k.isa.rows, k.isa.panels)
+        self.sums = k.stack(self.panels * _BLOCK_PIXELS * self.sum_bytes)
+        self.finish_record = k.stack(WORD * (len(Ending._fields) + 1))
+        k.store(self.finish_record, k.load(ending_record, vector(I64, len(Ending._fields))))
+        gathers = self.product.columns.differs(0)
+        self.taps = gathers.select(k.constant(1), self.windows.jobs.taps)
+        self.tap_bytes = gathers.select(self.depth, self.product.channels) * self.size
+
+    def emit(self) -> None:
+        k = self.k
+        for piece in self.windows.pieces():
+            self._locate_inputs(piece)
+            with k.when(self.product.columns.differs(0)):
+                self._gather_taps(piece.last_pixel - piece.first_pixel)
+            panel = k.variable(piece.first_panel)
+            for width in (n for n in (4, 2, 1) if n <= self.panels):
+                for first in k.range(panel.get(), piece.last_panel - width + 1, width):
+                    self._panels(piece, first, width)
+                    panel.set(first + width)
+
+    def _locate_inputs(self, piece: Piece) -> None:
+        """Stages the inputs if they need it, and fills the table."""
+        k, product, axes = self.k, self.product, self.windows.axes
+        source = piece.source + piece.group * product.group_stride
+        start, strides = k.variable(source), [k.variable(axis.source_stride) for axis in axes]
+        with k.when(product.stage_pixels.differs(0)):
+            (low, high), pitch = self.windows.input_range(piece), product.channels * self.size
+            start.set(self.call.scratch + product.slab - low * pitch)
+            for pixel, count, position in self.windows.lines(low, high, [axis.inputs for axis in axes]):
+                line = sum((p * axis.source_stride for p, axis in zip(position, axes, strict=True)), source)
+                shape = count, axes[-1].source_stride, product.channels
+                k.invoke(product.stage_pixels, start + pixel * pitch, line, *shape, product.zero_point)
+            for stride, axis in zip(reversed(strides), reversed(axes), strict=True):
+                stride.set(pitch)
+                pitch = pitch * axis.inputs
+        self.windows.fill_table(piece, start.get(), [stride.get() for stride in strides])
+
+    def _gather_taps(self, pixels: Value) -> None:
+        """Copies each pixel's taps into one row, which becomes its only tap."""
+        k, windows, inner = self.k, self.windows, self.windows.axes[-1]
+        pitch, tap_bytes = windows.jobs.table_pitch, self.product.channels * self.size
+
+        def copy(target: Value, source: Value, nbytes: Value) -> None:
+            k.store(target, k.load(source, vector(I8, _COPY_BYTES)))
+            for offset in k.range(_COPY_BYTES, nbytes, _COPY_BYTES):
+                k.store(target + offset, k.load(source + offset, vector(I8, _COPY_BYTES)))
+
+        for pixel in k.range(pixels):
+            row, column = (
+                self.call.scratch + self.product.columns + pixel * self.tap_bytes,
+                windows.table + pixel * WORD,
+            )
+            for tap in k.range(0, windows.jobs.taps, inner.taps):
+                first, last = k.load(column + tap * pitch), k.load(column + (tap + inner.taps - 1) * pitch)
+                adjacent = first.differs(windows.padding) & (last - first).equals((inner.taps - 1) * tap_bytes)
+                with k.either(adjacent, likely=True) as (together, apart):
+                    with together:
+                        copy(row + tap * tap_bytes, first, inner.taps * tap_bytes)
+                    with apart:
+                        for each in k.range(tap, tap + inner.taps):
+                            copy(row + each * tap_bytes, k.load(column + each * pitch), tap_bytes)
+            k.store(column, row)
+
+    def _panels(self, piece: Piece, first: Value, width: int) -> None:
+        """Computes `width` panels for all the piece's pixels."""
+        k, product, windows = self.k, self.product, self.windows
+        stored = self.call.resolve(LOCAL, product.weights) + piece.weight_offset + first * product.panel_stride
+        staged, stages = self.call.scratch + product.staged_weights, product.stage_weights.differs(0)
+        channels = [windows.panel_channels(first + index) for index in range(width)]
+        with k.when(stages):
+            for index, (_, count) in enumerate(channels):
+                places = staged + index * product.staged_panel_bytes, stored + index * product.panel_stride
+                k.invoke(product.stage_weights, *places, self.weights_record, count)
+        start, stride = stages.select(staged, stored), stages.select(product.staged_panel_bytes, product.panel_stride)
+        weights = [start + index * stride for index in range(width)]
+        initial = self._initial_sums(weights)
+        sections = self.call.resolve(self.ending.region, self.ending.offset) + first * self.ending.step
+        pixels = piece.last_pixel - piece.first_pixel
+        for block in k.range(0, pixels, _BLOCK_PIXELS):
+            count, row = (pixels - block).min(_BLOCK_PIXELS), k.variable(0)
+            for height in sorted({self.rows, max(self.rows // 2, 1), 1}, reverse=True):
+                for top in k.range(row.get(), count - height + 1, height):
+                    table, sums = windows.table + (block + top) * WORD, self.sums + top * self.sum_bytes
+                    self._tile(height, table, weights, initial, sums)
+                    row.set(top + height)
+            for index, (channel, lanes) in enumerate(channels):
+                k.store(self.finish_record + WORD * len(Ending._fields), sections + index * self.ending.step)
+                sums, column = self.sums + index * _BLOCK_PIXELS * self.sum_bytes, channel * product.output_itemsize
+                k.invoke(product.finish, sums, windows.targets + block * WORD, count, column, lanes, self.finish_record)
+
+    def _initial_sums(self, weights: Sequence[Value]) -> list[Value]:
+        """Zero, or for quads minus the zero point times each lane's weights."""
+        k, totals = self.k, [self.k.variable(0, self.accumulator) for _ in weights]
+        if self.mode == "quads":
+            zero_points = self.windows.jobs.padding.to(I32).splat()
+            for step in k.range(self.product.zero_point.equals(0).select(k.constant(0), (self.depth + 3) // 4)):
+                for total, panel in zip(totals, weights, strict=True):
+                    total.set(dot_quads(k, total, zero_points, k.load(panel + step * STEP_BYTES, vector(I32))))
+        return [0 - total for total in totals]
+
+    def _tile(self, height: int, table: Value, weights: Sequence[Value], initial: Sequence[Value], sums: Value) -> None:
+        k = self.k
+        totals = [[k.variable(first) for first in initial] for _ in range(height)]
+        places = [
+            (total, sums + (index * _BLOCK_PIXELS + row) * self.sum_bytes)
+            for row in range(height)
+            for index, total in enumerate(totals[row])
+        ]
+        for _, address in places if self.flushes else ():
+            k.store(address, k.constant(0, vector(I64)))
+        for tap in k.range(self.taps):
+            pixels = [k.load(table + tap * self.windows.jobs.table_pitch + row * WORD) for row in range(height)]
+            panels = [panel + tap * self.tap_bytes * LANES for panel in weights]
+            if not self.flushes:
+                self._steps(totals, pixels, panels, k.constant(0), self.tap_bytes)
+                continue
+            for start in k.range(0, self.tap_bytes, self.product.flush_bytes):
+                self._steps(totals, pixels, panels, start, (start + self.product.flush_bytes).min(self.tap_bytes))
+                for total, address in places:
+                    k.store(address, k.load(address, vector(I64)) + total)
+                    total.set(0)
+        for total, address in () if self.flushes else places:
+            k.store(address, total)
+
+    def _steps(
+        self, totals: list[list[Variable]], pixels: list[Value], panels: list[Value], start: Value, stop: Value
+    ) -> None:
+        k, element = self.k, F32 if self.mode == "real" else I32
+        unrolled = 2 if self.mode == "pairs" else 1
+        for first in k.range(start, stop, 4 * unrolled):
+            for offset in (first + 4 * step for step in range(unrolled)):
+                columns = [k.load(panel + offset * LANES, vector(element)) for panel in panels]
+                for pixel, row in zip(pixels, totals, strict=True):
+                    x = k.load(pixel + offset, element).splat()
+                    for total, column in zip(row, columns, strict=True):
+                        total.set(self._step(total, x, column))
+
+    def _step(self, total: Value, x: Value, column: Value) -> Value:
+        if self.mode == "real":
+            return x.multiply_add(column, total)
+        if self.mode == "wide":
+            return total + x.to(I64) * column.to(I64)
+        return (dot_quads if self.mode == "quads" else dot_pairs)(self.k, total, x, column)

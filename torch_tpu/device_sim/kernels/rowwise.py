@@ -1,0 +1,168 @@
+"""Softmax and Norm: a pass over each row for its statistics, and then the epilogue."""
+
+import math
+import operator
+import struct
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from torch_tpu.device_sim.codegen.builder import WORD, Builder, Reader, Word
+from torch_tpu.device_sim.codegen.isa import Isa
+from torch_tpu.device_sim.codegen.jit import kernel
+from torch_tpu.device_sim.codegen.primitives import halves, multiply_low
+from torch_tpu.device_sim.codegen.values import F32, F64, I8, I32, I64, LANES, Value, vector
+from torch_tpu.device_sim.kernels.epilogue import Ending, Epilogue, Form, shifted_halves
+from torch_tpu.device_sim.kernels.formula import exp
+from torch_tpu.device_sim.kernels.launch import Call, Launch, Launcher, local
+from torch_tpu.device_sim.kernels.storage import extreme, load
+from torch_tpu.device_sim.kernels.walk import Block, Spot, Walk, block_rows_for, walk_record
+from torch_tpu.ir.commands import Compute
+from torch_tpu.ir.ops import EXP2_BITS, EXP2_CUBIC, NORM_BITS, SOFTMAX_BITS, Norm, Softmax
+from torch_tpu.ir.tensors import DType
+
+_BLOCK_ELEMENTS = 8192
+_STATISTICS_BYTES = 4 * WORD  # for each row of a block, at the start of scratch
+
+
+class Exponent(NamedTuple):
+    multiplier: Word
+    rshift: Word
+    limit: Word
+
+
+class Moments(NamedTuple):
+    zero_point: Word
+    centre: Word
+    eps: Word  # an integer, or the bits of a double
+
+
+def _launcher(code: int, epilogue: Epilogue, words: Sequence[int]) -> Launcher:
+    def launch(command: Compute) -> Launch:
+        shape, operands = command.output.shape, [*map(local, command.inputs), local(command.output)]
+        walk = walk_record(shape, operands, fixed=1, whole_rows=True, elements=_BLOCK_ELEMENTS)
+        scratch = block_rows_for(shape[-1], _BLOCK_ELEMENTS) * (_STATISTICS_BYTES + 4 * (shape[-1] + LANES))
+        return Launch(code, [*epilogue.record(command), *words, *walk], 3 * math.prod(shape), scratch)
+
+    return launch
+
+
+def softmax_launcher(op: Softmax, isa: Isa) -> Launcher:
+    epilogue = Epilogue(op)
+    code = kernel(softmax, isa, op.inputs[0].dtype, len(op.inputs) > 1, epilogue.form, epilogue.per_channel)
+    return _launcher(code, epilogue, Exponent(op.exp_multiplier, op.exp_rshift, op.exp_limit))
+
+
+def norm_launcher(op: Norm, isa: Isa) -> Launcher:
+    epilogue, x = Epilogue(op), op.inputs[0]
+    code = kernel(norm, isa, x.dtype, epilogue.form, epilogue.per_channel)
+    eps = struct.unpack("q", struct.pack("d", op.eps))[0] if x.dtype.is_float else op.int_eps
+    return _launcher(code, epilogue, Moments(x.type.zero_point, op.centre, eps))
+
+
+def _statistics(call: Call, block: Block, row: Value) -> Value:
+    return call.scratch + (row - block.first_row) * _STATISTICS_BYTES
+
+
+def _inside(k: Builder, spot: Spot) -> Value:
+    return k.lane_numbers(I32) < spot.lanes
+
+
+def softmax(k: Builder, dtype: DType, masked: bool, form: Form, per_channel: bool) -> None:
+    call = Call(k)
+    ending, exponent, walk = call.take(Ending), call.take(Exponent), Walk(k, call, 2 + masked)
+    element = form.term_type
+    least = -math.inf if form.real else -(2**20)
+
+    def kept(spot: Spot) -> Value:
+        return _inside(k, spot) & spot.raw(1, I8).differs(0) if masked else _inside(k, spot)
+
+    def power_address(spot: Spot) -> Value:
+        index = (spot.row - spot.block.first_row) * (walk.grid.columns + LANES) + spot.column
+        return call.scratch + walk.grid.block_rows * _STATISTICS_BYTES + 4 * index
+
+    def terms(spot: Spot) -> list[Value]:
+        powers = k.load(power_address(spot), vector(element))
+        reciprocal = k.load(_statistics(call, spot.block, spot.row), element)
+        if form.real:
+            return [kept(spot).select(powers * reciprocal, 0)]
+        even, odd = (multiply_low(half, reciprocal.splat().view(I64)) for half in halves(powers))
+        return [shifted_halves(even, odd, powers.like(30))]
+
+    for block in walk.blocks():
+        for row in walk.rows(block):
+            peaks, totals = k.variable(least, vector(element)), k.variable(0, vector(F64 if form.real else I64))
+            for spot in walk.along(block, row):
+                peaks.set(extreme(peaks, kept(spot).select(load(k, spot.address(0), dtype, element), least), "max"))
+            peak = peaks.fold(lambda a, b: extreme(a, b, "max"))
+            for spot in walk.along(block, row):
+                x = load(k, spot.address(0), dtype, element)
+                powers = kept(spot).select(exp(x - peak) if form.real else _integer_power(peak - x, exponent), 0)
+                k.store(power_address(spot), powers)
+                totals.set(totals + powers.to(totals.element, unsigned=True))
+            total = totals.fold(operator.add)
+            reciprocal = 1 / total if form.real else (1 << SOFTMAX_BITS + 30) // total.max(1)
+            k.store(_statistics(call, block, row), reciprocal.to(element))
+        walk.finish(block, form, per_channel, ending, terms)
+
+
+def _integer_power(below: Value, exponent: Exponent) -> Value:
+    scaled = below.clamp(0, exponent.limit) * exponent.multiplier >> exponent.rshift
+    whole, f = scaled >> EXP2_BITS, scaled & (1 << EXP2_BITS) - 1
+    a, b, c = EXP2_CUBIC
+    fraction = (1 << EXP2_BITS) - (f * (a - (f * (b - (f * c >> EXP2_BITS)) >> EXP2_BITS)) >> EXP2_BITS)
+    return fraction << SOFTMAX_BITS - EXP2_BITS >> whole.min(31)
+
+
+def norm(k: Builder, dtype: DType, form: Form, per_channel: bool) -> None:
+    call = Call(k)
+    ending, moments, walk = call.take(Ending), call.take(Moments), Walk(k, call, 2)
+    length = walk.grid.columns
+
+    def values(spot: Spot) -> Value:
+        x = load(k, spot.address(0), dtype, F64 if form.real else I32)
+        return x if form.real else x - moments.zero_point
+
+    def real_statistics(block: Block, row: Value) -> list[Value]:
+        totals, squares = k.variable(0, vector(F64)), k.variable(0, vector(F64))
+        for spot in walk.along(block, row):
+            totals.set(totals + _inside(k, spot).select(values(spot), 0))
+        mean = totals.fold(operator.add) * moments.centre / length
+        for spot in walk.along(block, row):
+            deviation = _inside(k, spot).select(values(spot) - mean, 0)
+            squares.set(deviation.multiply_add(deviation, squares))
+        return [mean, 1 / (squares.fold(operator.add) / length + moments.eps.view(F64)).intrinsic("sqrt")]
+
+    def integer_statistics(block: Block, row: Value) -> list[Value]:
+        totals, squares = k.variable(0, vector(I32)), k.variable(0, vector(I64, LANES // 2))
+        for spot in walk.along(block, row):
+            x = _inside(k, spot).select(values(spot), 0)
+            totals.set(totals + x)
+            squares.set(sum((multiply_low(half, half) for half in halves(x)), squares.get()))
+        total = totals.fold(operator.add).to(I64) * moments.centre
+        spread = (length * squares.fold(operator.add) - total * total + moments.eps).clamp(1, 2**62 - 1)
+        headroom = spread.leading_zeros() - 2 >> 1
+        return [total, (1 << 60) // _whole_root(spread << 2 * headroom), 60 - NORM_BITS - headroom]
+
+    def terms(spot: Spot) -> list[Value]:
+        total, factor, rshift = Reader(k, _statistics(call, spot.block, spot.row)).words(3)
+        if form.real:
+            return [((values(spot) - total.view(F64)) * factor.view(F64)).to(F32)]
+        deviation = values(spot) * length - total
+        if form.wide:
+            return [deviation.to(I64) * factor >> rshift]
+        even, odd = (multiply_low(half, half.like(factor)) for half in halves(deviation))
+        first = rshift.min(32)
+        low, high = even.logical_shift(first).view(I32), (odd << 32 - first).view(I32)
+        return [low.pick((lane + lane % 2 * LANES for lane in range(LANES)), high) >> rshift - first]
+
+    for block in walk.blocks():
+        for row in walk.rows(block):
+            for index, value in enumerate((real_statistics if form.real else integer_statistics)(block, row)):
+                k.store(_statistics(call, block, row) + index * WORD, value)
+        walk.finish(block, form, per_channel, ending, terms)
+
+
+def _whole_root(square: Value) -> Value:
+    """A double's root of a 62-bit integer is within one of the answer."""
+    root = square.to(F64).intrinsic("sqrt").to(I64)
+    return root - (root * root > square) + ((root + 1) * (root + 1) <= square)
