@@ -1,1 +1,5 @@
-"""Layer groups, tiles, addresses and commands for an op graph."""
+"""Plans an op graph for a target: layer groups, tiles, addresses and commands."""
+
+from torch_tpu.lowering.planning.pipeline import plan
+
+__all__ = ["plan"]

@@ -1,0 +1,219 @@
+"""Gives every tensor a home, and flattens the graph into tasks. A movement op becomes an alias wherever strides allow.
+
+A backward pass places tensors inside what they will become: a concat's parts in the concat, a permutation's input in its
+output. A forward pass then views the rest, and copies only where two homes disagree.
+"""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from torch_tpu.ir import ops
+from torch_tpu.ir.commands import DDR
+from torch_tpu.ir.executable import Constant
+from torch_tpu.ir.graph import Graph, Scan
+from torch_tpu.ir.tensors import Tensor
+from torch_tpu.lowering.planning.ordering import chain_order
+from torch_tpu.lowering.planning.regions import ANYWHERE, Buffer, Region, Room, dense, own_buffer
+from torch_tpu.lowering.planning.splitting import fit_ops
+from torch_tpu.lowering.planning.tasks import Copy, Job, Loop, LoopEnd, Pick, Task, Work
+
+DDR_ALIGNMENT = 64
+PINNED_SHARE = 0.8  # of local memory, at most, holds a scan's weights
+
+
+def build_job(graph: Graph, room: Room, keep_all: bool) -> Job:
+    return _Builder(graph, room).build(keep_all)
+
+
+class _Builder:
+    def __init__(self, graph: Graph, room: Room) -> None:
+        self.graph, self.room = graph, room
+        self.outer = fit_ops(graph.ops, room)
+        self.bodies = {op: fit_ops(op.body.ops, room) for op in self.outer if isinstance(op, Scan)}
+        self.ops = tuple(part for op in self.outer for part in (*self.bodies.get(op, ()), op))  # type: ignore[call-overload]
+        self.index = {op: index for index, op in enumerate(self.ops)}
+        self.works = {op: Work.of(op, i) for op, i in self.index.items() if not isinstance(op, ops.Movement | Scan)}
+        self.image = Buffer("constants", 0, DDR)
+        self.homes: dict[Tensor, Region] = {}
+        self.constants: list[Constant] = []
+        self.tasks: list[Task] = []
+        self.pinned: list[Buffer] = []
+
+    def build(self, keep_all: bool) -> Job:
+        self._lay_out_constants()
+        given = [port.tensor for port in self.graph.inputs]
+        lasting = [port.tensor for port in self.graph.outputs]
+        if keep_all:
+            lasting += given + [y for op in self.graph.ops for y in op.outputs]
+        for tensor in given + lasting:
+            if tensor not in self.homes:
+                self.homes[tensor] = own_buffer(tensor, DDR)
+        self._flatten(self.outer)
+        inputs, kept = (tuple(self.homes[x].buffer for x in tensors) for tensors in (given, lasting))
+        tasks, constants = tuple(self.tasks), tuple(self.constants)
+        return Job(self.ops, tasks, self.homes, constants, self.image, inputs, kept, tuple(self.pinned))
+
+    def _lay_out_constants(self) -> None:
+        """In the graph's order, with what may depend on the input's shape after what cannot."""
+        packed = [work for work in self.works.values() if work.parameters]
+        ports = [port for graph in (self.graph, *(scan.body for scan in self.bodies)) for port in graph.outputs]
+        read = [x for op in self.ops for x in op.inputs] + [port.tensor for port in ports]
+        entries: list[tuple[ops.Op | Tensor, Tensor | None]] = [
+            *((work.op, work.parameters) for work in packed if not isinstance(work.op, ops.Resample)),
+            *((x, x) for x in dict.fromkeys(read) if x.data is not None),
+            *((work.op, work.parameters) for work in packed if isinstance(work.op, ops.Resample)),
+        ]
+        for content, tensor in entries:
+            assert tensor is not None
+            self.constants.append(Constant(self.image.nbytes, tensor.nbytes, content))
+            self.homes[tensor] = dense(self.image, tensor.shape, tensor.dtype.itemsize, self.image.nbytes)
+            self.image.nbytes += -(-tensor.nbytes // DDR_ALIGNMENT) * DDR_ALIGNMENT
+
+    def _flatten(self, graph_ops: Sequence[ops.Op]) -> None:
+        ordered = chain_order(graph_ops)
+        self._place_backwards(ordered)
+        for op in ordered:
+            if isinstance(op, Scan):
+                self._scan(op)
+            elif isinstance(op, ops.Concat):
+                for x, part in zip(op.inputs, _parts(op, self.homes[op.output]), strict=True):
+                    self._copy(op, self.homes[x], part)
+            elif isinstance(op, ops.Strided):
+                self._arrive(op, op.output, self.homes[op.inputs[0]].strided(op))
+            elif isinstance(op, ops.Reshape):
+                self._reshape(op)
+            elif isinstance(op, ops.Gather):
+                self._gather(op)
+            else:
+                for (operand, _), x in zip(self.works[op].operands, op.inputs, strict=False):
+                    self.homes[operand] = self.homes[x]
+                self._home(op.output)
+                self.tasks.append(self.works[op])
+
+    def _place_backwards(self, ordered: list[ops.Op]) -> None:
+        readers, awkward = Counter(x for op in ordered for x in op.inputs), _awkward_reshapes(ordered)
+
+        def place(x: Tensor, region: Region | None) -> None:
+            if region and x not in self.homes and (region.suits_compute or readers[x] == 1):
+                self.homes[x] = region
+
+        for op in reversed(ordered):
+            if isinstance(op, ops.Concat):
+                if op.output not in self.homes:
+                    self.homes[op.output] = self._already_joined(op) or own_buffer(op.output)
+                for x, part in zip(op.inputs, _parts(op, self.homes[op.output]), strict=True):
+                    place(x, part)
+            elif isinstance(op, ops.Reshape) and (op in awkward or op.output in self.homes):
+                place(op.inputs[0], self._home(op.output).reshaped(op.inputs[0].shape))
+            elif isinstance(op, ops.Strided) and op.output in self.homes and _permutes(op):
+                place(op.inputs[0], self.homes[op.output].unpermuted(op.order))
+
+    def _already_joined(self, op: ops.Concat) -> Region | None:
+        """Where the parts lie side by side already, as they do in a later, wider concat."""
+        first = self.homes.get(op.inputs[0])
+        joined = first and first._replace(shape=op.output.shape)
+        return joined if joined and [self.homes.get(x) for x in op.inputs] == _parts(op, joined) else None
+
+    def _reshape(self, op: ops.Reshape) -> None:
+        source = self.homes[op.inputs[0]]
+        if viewed := source.reshaped(op.output.shape):
+            self._arrive(op, op.output, viewed)
+        elif target := self._home(op.output).reshaped(source.shape):
+            self._copy(op, source, target)
+        else:
+            between = self._dense_copy(op, op.inputs[0], ANYWHERE).buffer
+            self._arrive(op, op.output, dense(between, op.output.shape, source.itemsize))
+
+    def _gather(self, op: ops.Gather) -> None:
+        """The engine of DDR does it, so it reads there, and writes no further in than the next memory."""
+        table, indices = (self.homes[x] if _plain(self.homes[x]) else self._dense_copy(op, x, DDR) for x in op.inputs)
+        table.buffer.deepest = indices.buffer.deepest = DDR
+        home = self._home(op.output)
+        target = home if home.suits_compute else own_buffer(op.output)
+        target.buffer.deepest = min(target.buffer.deepest, DDR + 1)
+        self.tasks.append(Pick(self.index[op], table, indices, target))
+        self._copy(op, target, home)
+
+    def _scan(self, op: Scan) -> None:
+        count, body = op.carries, op.body
+        for port, x in zip(body.inputs[:count], op.inputs, strict=False):
+            self._copy(op, self.homes[x], self._home(port.tensor))
+        for port, x in zip(body.inputs[count:], op.inputs[count:], strict=True):
+            self.homes[port.tensor] = _stepping(self.homes[x], op.reverse)
+        self._pin_weights(op)
+        self.tasks.append(Loop(self.index[op], op.steps))
+        self._flatten(self.bodies[op])
+        for port, y in zip(body.outputs[count:], op.outputs[count:], strict=True):
+            self._copy(op, self.homes[port.tensor], _stepping(self._home(y), op.reverse))
+        states = [self.homes[port.tensor] for port in body.inputs[:count]]
+        results = [self.homes[port.tensor] for port in body.outputs[:count]]
+        for i, result in enumerate(results):  # a new state that is a view of an old one must be saved first
+            if result != states[i] and any(result.buffer is state.buffer for state in states):
+                results[i] = self._dense_copy(op, body.outputs[i].tensor, ANYWHERE)
+        for result, state in zip(results, states, strict=True):
+            self._copy(op, result, state)
+        self.tasks.append(LoopEnd(self.index[op]))
+        for state, y in zip(states, op.outputs, strict=False):
+            self._arrive(op, y, state)
+
+    def _pin_weights(self, scan: Scan) -> None:
+        """Loads parameters before the loop, smallest first, while every op of the body still has room to stream."""
+        works, room = [self.works[op] for op in self.bodies[scan] if op in self.works], self.room
+        needs = max((work.need(room) for work in works), default=0)
+        left = min(int(room.capacity * PINNED_SHARE), room.capacity - needs)
+        for work in sorted(works, key=lambda work: work.layout.nbytes):
+            if work.parameters and room.aligned(work.layout.nbytes) <= left:
+                left -= room.aligned(work.layout.nbytes)
+                self.homes[work.parameters] = self._dense_copy(work.op, work.parameters, ANYWHERE)
+                self.pinned.append(self.homes[work.parameters].buffer)
+
+    def _home(self, tensor: Tensor) -> Region:
+        return self.homes.get(tensor) or self.homes.setdefault(tensor, own_buffer(tensor))
+
+    def _arrive(self, op: ops.Op, y: Tensor, values: Region) -> None:
+        self._copy(op, values, self.homes.setdefault(y, values))
+
+    def _dense_copy(self, op: ops.Op, x: Tensor, deepest: int) -> Region:
+        target = own_buffer(x, deepest)
+        self._copy(op, self.homes[x], target)
+        return target
+
+    def _copy(self, op: ops.Op, source: Region, target: Region) -> None:
+        axes = zip(source.shape, source.strides, target.strides, strict=True)
+        if source[:2] != target[:2] or source.step != target.step or any(n > 1 and a != b for n, a, b in axes):
+            self.tasks.append(Copy(self.index[op], source, target))
+
+
+def _parts(op: ops.Concat, joined: Region) -> list[Region]:
+    before, after = (0,) * op.axis, (0,) * (len(joined.shape) - op.axis - 1)
+    return [joined.part((*before, start, *after), x.shape) for x, start in zip(op.inputs, op.offsets, strict=False)]
+
+
+def _permutes(op: ops.Strided) -> bool:
+    axes = zip(op.order, op.steps, op.output.shape, strict=True)
+    return all(size == op.inputs[0].shape[axis] and (step == 1 or size == 1) for axis, step, size in axes)
+
+
+def _plain(region: Region) -> bool:
+    return region.is_dense and not region.step
+
+
+def _stepping(sequence: Region, reverse: bool) -> Region:
+    steps, stride = sequence.shape[0], sequence.strides[0]
+    offset, step = (sequence.offset + stride * (steps - 1), -stride) if reverse else (sequence.offset, stride)
+    return Region(sequence.buffer, offset, sequence.shape[1:], sequence.strides[1:], sequence.itemsize, step)
+
+
+def _awkward_reshapes(ordered: list[ops.Op]) -> set[ops.Op]:
+    """The reshapes that could not be views, were every computed tensor dense."""
+    views: dict[Tensor, Region] = {}
+    awkward: set[ops.Op] = set()
+    for op in ordered:
+        if isinstance(op, ops.Strided):
+            views[op.output] = (views.get(op.inputs[0]) or own_buffer(op.inputs[0])).strided(op)
+        elif isinstance(op, ops.Reshape) and op.inputs[0] in views:
+            if viewed := views[op.inputs[0]].reshaped(op.output.shape):
+                views[op.output] = viewed
+            else:
+                awkward.add(op)
+    return awkward

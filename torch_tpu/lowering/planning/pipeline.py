@@ -1,0 +1,180 @@
+"""Planning from top to bottom: homes, groups, the middle memory, actions, addresses, commands."""
+
+import bisect
+
+from torch_tpu.ir import cost
+from torch_tpu.ir.commands import DDR
+from torch_tpu.ir.errors import TpuError, suggestion
+from torch_tpu.ir.executable import OBJECTIVES, Executable, LayerGroup, Placement, Stats
+from torch_tpu.ir.graph import Graph
+from torch_tpu.ir.target import Target
+from torch_tpu.lowering.planning.addresses import Addresses, assign_addresses, find_lives
+from torch_tpu.lowering.planning.emission import Action, Kind, Listing, emit
+from torch_tpu.lowering.planning.grouping import MAX_GROUP, Search
+from torch_tpu.lowering.planning.homes import build_job
+from torch_tpu.lowering.planning.middle import Middle
+from torch_tpu.lowering.planning.regions import Room
+from torch_tpu.lowering.planning.schedule import Group, Schedule
+from torch_tpu.lowering.planning.splitting import TooSmall, fit_ops, layer
+from torch_tpu.lowering.planning.tasks import Job
+from torch_tpu.lowering.planning.timing import Clock
+from torch_tpu.lowering.planning.waits import encode, sink_stores
+
+ATTEMPTS = 5  # at packing local memory, before no tensor stays there between groups
+
+
+def plan(graph: Graph, target: Target, *, objective: str = "cycles", keep_all: bool = False) -> Executable:
+    """The commands and memory plan for a verified graph. The same arguments always give the same plan."""
+    if objective not in OBJECTIVES:
+        raise TpuError(f"{objective!r:.40} is no objective. {suggestion(objective, OBJECTIVES)}")
+    job = _job(graph, target, keep_all)
+    executable = _plan(graph, job, Search(job, target, objective), target, objective, keep_all)
+    if executable.memory_bytes[DDR] > target.memories[DDR].size and objective != "memory":
+        executable = _plan(graph, job, Search(job, target, "memory"), target, objective, keep_all)
+    if executable.memory_bytes[DDR] > target.memories[DDR].size:
+        raise _ddr_error(executable)
+    return executable
+
+
+def plan_by_layer(graph: Graph, target: Target) -> Executable:
+    """The baseline for benchmarks: each op is tiled alone, and every tensor goes out to memory."""
+    job = _job(graph, target, False)
+    search = Search(job, target, "cycles", longest=1)
+    search.withheld = [target.local.size] * len(job.tasks)
+    return _plan(graph, job, search, target, "cycles", False)
+
+
+def _job(graph: Graph, target: Target, keep_all: bool) -> Job:
+    room = Room.of(target)
+    try:
+        return build_job(graph, room, keep_all)
+    except TooSmall as failure:
+        worst = failure
+    while True:  # on to the hungriest layer, so that the size in the message is enough for them all
+        try:
+            fit_ops(list(graph.walk()), Room.sized(room.local, worst.need))
+            break
+        except TooSmall as failure:
+            worst = failure
+    memory = min(target.memories[:DDR:-1], key=lambda memory: memory.size)
+    raise TpuError(
+        f"{layer(worst.op)} needs {worst.need:,} bytes of {memory.name} memory for its smallest tile, and target "
+        f"{target.name!r} has {memory.size:,}. Choose a target with at least that much, or a narrower precision."
+    )
+
+
+def _plan(graph: Graph, job: Job, search: Search, target: Target, objective: str, keep_all: bool) -> Executable:
+    schedule, listing, addresses = _fit(job, search, target)
+    actions = sink_stores(listing, addresses.of)
+    encoded = encode(actions, listing, addresses.of, job.ops, target)
+    sizes = [job.image.nbytes] + [0] * (len(target.memories) - 1)
+    for buffer in addresses.lives:
+        memory = listing.memory(buffer)
+        sizes[memory] = max(sizes[memory], addresses.of[buffer] + buffer.nbytes)
+    groups = _layer_groups(schedule, actions)
+    stats = Stats(
+        macs=cost.graph_macs(graph),
+        cycles=encoded.cycles,
+        roofline_cycles=cost.roofline_cycles(graph, target),
+        ddr_bytes=encoded.ddr_bytes,
+        weight_bytes=sum(constant.nbytes for constant in job.constants),
+        arena_bytes=sizes[DDR] - job.image.nbytes,
+        arena_lower_bound=addresses.arena_lower_bound,
+        local_peak_bytes=sizes[-1],
+        groups=len(groups),
+        commands=len(encoded.commands),
+    )
+    inputs, outputs = ([schedule.homes[port.tensor] for port in ports] for ports in (graph.inputs, graph.outputs))
+    return Executable(
+        graph=graph,
+        target=target,
+        ops=job.ops,
+        commands=encoded.commands,
+        constants=job.constants,
+        constant_bytes=job.image.nbytes,
+        memory_bytes=tuple(sizes),
+        input_addresses=tuple(addresses.of[home.buffer] + home.offset for home in inputs),
+        output_addresses=tuple(addresses.of[home.buffer] + home.offset for home in outputs),
+        placements=_placements(job, schedule, listing, addresses, actions),
+        groups=groups,
+        stats=stats,
+        objective=objective,
+        keep_all=keep_all,
+    )
+
+
+def _fit(job: Job, search: Search, target: Target) -> tuple[Schedule, Listing, Addresses]:
+    """The search counts bytes, not gaps. Where they do not pack, it runs again with less memory at those tasks."""
+    room, middle = Room.of(target), Middle(target)
+    for attempt in range(ATTEMPTS + 1):
+        if attempt == ATTEMPTS:
+            search.withheld = [room.capacity] * len(job.tasks)
+        schedule = middle.fill(job, search.run())
+        listing = emit(schedule, room, middle.doubles_stages)
+        addresses = assign_addresses(job, listing, schedule.addresses, target, Clock(listing, job.ops, target))
+        if not addresses.overflow:
+            return schedule, listing, addresses
+        more: dict[int, int] = {}
+        for buffer, excess in addresses.overflow:
+            first, last = (listing.actions[index].stage for index in addresses.lives[buffer])
+            for task in range(schedule.lasts[first - 1] + 1 if first else 0, schedule.lasts[last] + 1):
+                more[task] = max(more.get(task, 0), excess, room.capacity // 32 << attempt)
+        for task, nbytes in more.items():
+            search.withheld[task] += nbytes
+    raise AssertionError("the slots of one group at a time always pack")
+
+
+def _command_indices(actions: list[Action]) -> list[int]:
+    """The actions that are no commands, so that an action's command is its index less those up to it."""
+    return [index for index, action in enumerate(actions) if action.kind is Kind.LOOP_END]
+
+
+def _layer_groups(schedule: Schedule, actions: list[Action]) -> tuple[LayerGroup, ...]:
+    spans: dict[int, list[int]] = {}
+    for index, action in enumerate(action for action in actions if action.kind is not Kind.LOOP_END):
+        spans.setdefault(action.stage, [index, index])[1] = index
+    groups = []
+    for index, stage in enumerate(schedule.stages):
+        if isinstance(stage, Group):
+            axes = zip(stage.works[-1].output.shape, stage.tiling.tile, strict=True)
+            slices = tuple(-(-size // tile) for size, tile in axes)
+            groups.append(LayerGroup(tuple(work.index for work in stage.works), slices, *spans[index]))  # type: ignore[call-arg]
+    return tuple(groups)
+
+
+def _placements(
+    job: Job, schedule: Schedule, listing: Listing, addresses: Addresses, actions: list[Action]
+) -> tuple[Placement, ...]:
+    skipped = _command_indices(actions)
+    end = max(len(actions) - len(skipped) - 1, 0)
+    lives = {
+        buffer: [min(max(time - bisect.bisect_right(skipped, time), 0), end) for time in life]
+        for buffer, life in find_lives(job, actions).items()
+    }
+    groups = [stage for stage in schedule.stages if isinstance(stage, Group)]
+    inner = {
+        w.output for group in groups for w, escapes in zip(group.works, group.escaping, strict=True) if not escapes
+    }
+    found, filled = [], set()
+    for tensor, home in schedule.homes.items():
+        if home.buffer in lives and tensor not in inner and not home.step:
+            place = listing.memory(home.buffer), addresses.of[home.buffer] + home.offset, home.extent
+            found.append(Placement(tensor.name, *place, *lives[home.buffer], home.strides))  # type: ignore[call-arg,arg-type]
+            if home.fills_buffer:
+                filled.add(home.buffer)
+    others = [(buffer.name, buffer) for buffer in lives if buffer not in filled]
+    for name, buffer in others + listing.guests:
+        found.append(Placement(name, listing.memory(buffer), addresses.of[buffer], buffer.nbytes, *lives[buffer]))  # type: ignore[arg-type]
+    return tuple(sorted(dict.fromkeys(found), key=lambda place: (place.memory, place.first, place.offset)))
+
+
+def _ddr_error(executable: Executable) -> TpuError:
+    memory, stats = executable.target.memories[DDR], executable.stats
+    sizes = {content: nbytes for _, nbytes, content in executable.constants}
+    largest = max(executable.ops, key=lambda op: sizes.get(op, 0) + op.output.nbytes, default=None)
+    culprit = f" The largest layer is {layer(largest)}." if largest else ""
+    return TpuError(
+        f"The program needs {executable.memory_bytes[DDR]:,} bytes of {memory.name} memory, {stats.arena_bytes:,} of them "
+        f"for activations, and target {executable.target.name!r} has {memory.size:,}.{culprit} "
+        "Choose a target with at least that much, a narrower precision, or a smaller input."
+    )

@@ -1,0 +1,123 @@
+"""Buffers, which have no address yet, and strided regions of them."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from torch_tpu.ir.ops import Strided
+from torch_tpu.ir.target import MAX_MEMORIES, Target
+from torch_tpu.ir.tensors import Shape, Tensor
+
+ANYWHERE = MAX_MEMORIES
+
+
+@dataclass(eq=False, slots=True)
+class Buffer:
+    """Bytes that are allocated as one. `deepest` is the innermost memory that may hold them."""
+
+    name: str
+    nbytes: int
+    deepest: int = ANYWHERE
+
+
+class Region(NamedTuple):
+    """A `View` whose offset counts from the start of a buffer."""
+
+    buffer: Buffer
+    offset: int
+    shape: Shape
+    strides: tuple[int, ...]
+    itemsize: int
+    step: int = 0
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.itemsize
+
+    @property
+    def extent(self) -> int:
+        """The bytes from the first element to the end of the last."""
+        return self.itemsize + sum(stride * (size - 1) for size, stride in zip(self.shape, self.strides, strict=True))
+
+    @property
+    def is_dense(self) -> bool:
+        axes = zip(self.shape, self.strides, dense_strides(self.shape, self.itemsize), strict=True)
+        return all(size == 1 or stride == dense for size, stride, dense in axes)
+
+    @property
+    def fills_buffer(self) -> bool:
+        return self.nbytes == self.buffer.nbytes and self.is_dense
+
+    @property
+    def suits_compute(self) -> bool:
+        """Whether compute could use it where it lies, were it in local memory."""
+        return not self.step and (self.shape[-1] == 1 or self.strides[-1] == self.itemsize)
+
+    def part(self, origin: Shape, shape: Shape) -> "Region":
+        offset = self.offset + sum(map(int.__mul__, origin, self.strides))
+        return Region(self.buffer, offset, shape, self.strides, self.itemsize, self.step)
+
+    def strided(self, op: Strided) -> "Region":
+        """The op's output, if this is its input."""
+        strides = [self.strides[axis] for axis in op.order]
+        offset = self.offset + sum(map(int.__mul__, op.starts, strides))
+        steps = [step if size > 1 else 1 for step, size in zip(op.steps, op.output.shape, strict=True)]
+        return self._replace(offset=offset, shape=op.output.shape, strides=tuple(map(int.__mul__, steps, strides)))
+
+    def unpermuted(self, order: tuple[int, ...]) -> "Region":
+        """The input of a permutation, if this is its output."""
+        axes = [order.index(axis) for axis in range(len(order))]
+        return self._replace(shape=tuple(self.shape[i] for i in axes), strides=tuple(self.strides[i] for i in axes))
+
+    def reshaped(self, shape: Shape) -> "Region | None":
+        """The same elements in another shape, if strides can express that."""
+        runs: list[list[int]] = []  # of elements a fixed stride apart, innermost first
+        for size, stride in zip(self.shape[::-1], self.strides[::-1], strict=True):
+            if runs and stride == runs[-1][0] * runs[-1][1]:
+                runs[-1][0] *= size
+            elif size > 1:
+                runs.append([size, stride])
+        strides, left, stride = [], 1, self.itemsize
+        for size in shape[::-1]:
+            if left == 1 and size > 1:
+                left, stride = runs.pop(0)
+            if left % size:
+                return None
+            strides.append(stride)
+            left, stride = left // size, stride * size
+        return self._replace(shape=shape, strides=tuple(strides[::-1]))
+
+
+def dense_strides(shape: Shape, itemsize: int) -> tuple[int, ...]:
+    strides = [itemsize]
+    for size in shape[:0:-1]:
+        strides.append(strides[-1] * size)
+    return tuple(strides[::-1])
+
+
+def dense(buffer: Buffer, shape: Shape, itemsize: int, offset: int = 0) -> Region:
+    return Region(buffer, offset, shape, dense_strides(shape, itemsize), itemsize)
+
+
+def own_buffer(tensor: Tensor, deepest: int = ANYWHERE) -> Region:
+    return dense(Buffer(tensor.name, tensor.nbytes, deepest), tensor.shape, tensor.dtype.itemsize)
+
+
+class Room(NamedTuple):
+    """What a target offers a group. Every tile passes through each inner memory, so the smallest sets `capacity`."""
+
+    local: int
+    capacity: int
+    alignment: int
+
+    @staticmethod
+    def of(target: Target) -> "Room":
+        return Room.sized(len(target.memories) - 1, min(memory.size for memory in target.memories[1:]))
+
+    @staticmethod
+    def sized(local: int, size: int) -> "Room":
+        alignment = 64 if size >= 2**16 else 16  # whole cache lines of the host, unless bytes are scarce
+        return Room(local, size // alignment * alignment, alignment)
+
+    def aligned(self, nbytes: int) -> int:
+        return -(-nbytes // self.alignment) * self.alignment

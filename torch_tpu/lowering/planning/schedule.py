@@ -1,0 +1,64 @@
+"""The search's result: the stages in order, and the memory of every buffer that is not in DDR."""
+
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+from torch_tpu.ir.tensors import Tensor
+from torch_tpu.lowering.planning.estimate import Doubling
+from torch_tpu.lowering.planning.regions import Buffer, Region
+from torch_tpu.lowering.planning.tasks import Copy, Loop, LoopEnd, Pick, Work
+from torch_tpu.lowering.planning.tiles import Footprint, Grid, Tiling
+
+
+class Group(NamedTuple):
+    """`escaping` says of each op whether its output goes to its home. With `in_place`, the last one's home is an input's."""
+
+    works: tuple[Work, ...]
+    escaping: tuple[bool, ...]
+    tiling: Tiling
+    doubling: Doubling
+    in_place: bool
+
+    def geometry(self) -> tuple[Grid, Footprint]:
+        last = self.works[-1]
+        grid = Grid(last.output.shape, [self.tiling])
+        footprint = Footprint(grid, last)
+        for work, escapes in zip(self.works[::-1], self.escaping[::-1], strict=True):
+            footprint.add(work, escapes)
+        if self.in_place:
+            footprint.hosts = {guest: host for guest, host in footprint.hosts.items() if host is not last.output}
+        return grid, footprint
+
+    def edges(self) -> list[Tensor]:
+        """The tensors whose homes it reads or writes."""
+        inner = {work.output for work, escapes in zip(self.works, self.escaping, strict=True) if not escapes}
+        touched = (x for work in self.works for x in (*(x for x, _ in work.operands), work.output))
+        return [x for x in dict.fromkeys(touched) if x not in inner]
+
+
+Stage = Group | Copy | Pick | Loop | LoopEnd
+
+
+@dataclass(frozen=True, eq=False)
+class Schedule:
+    """`lasts` holds the last task of each stage. Only buffers in the middle memory have `addresses` yet."""
+
+    stages: tuple[Stage, ...]
+    lasts: tuple[int, ...]
+    homes: dict[Tensor, Region]
+    memories: dict[Buffer, int]
+    addresses: dict[Buffer, int] = field(default_factory=dict)
+
+    def merged(self, heirs: list[tuple[Buffer, Buffer]]) -> "Schedule":
+        """With the second buffer of each pair replaced by the first."""
+        if not heirs:
+            return self
+        elders: dict[Buffer, Buffer] = {}
+        for old, new in heirs:
+            elders[new] = elders.get(old, old)
+
+        def moved(region: Region) -> Region:
+            return region._replace(buffer=elders[region.buffer]) if region.buffer in elders else region
+
+        stages = (type(s)(s.op, *map(moved, s[1:])) if isinstance(s, Copy | Pick) else s for s in self.stages)
+        return replace(self, stages=tuple(stages), homes={x: moved(home) for x, home in self.homes.items()})

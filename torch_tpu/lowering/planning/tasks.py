@@ -1,0 +1,145 @@
+"""What the planner schedules: tiled arithmetic, copies, gathers, and the two ends of a loop."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from torch_tpu.ir import ops
+from torch_tpu.ir.executable import Constant
+from torch_tpu.ir.packing import ParameterLayout, parameter_layout
+from torch_tpu.ir.reach import WHOLE, Reach
+from torch_tpu.ir.tensors import DType, Tensor, TensorType
+from torch_tpu.lowering.planning.regions import Buffer, Region, Room
+
+ELEMENTWISE = (ops.WeightedSum, ops.Mul, ops.Div, ops.Pairwise, ops.Select, ops.Formula, ops.Lookup, ops.Convert)
+_BYTES = TensorType.plain(DType.U8)
+
+
+class Operand(NamedTuple):
+    tensor: Tensor
+    reach: tuple[Reach, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Work:
+    """An op for the compute engine. Its `parameters`, a tensor of [blocks, bytes], are tiled as its last operand."""
+
+    index: int
+    op: ops.Op
+    operands: tuple[Operand, ...]
+    layout: ParameterLayout
+    parameters: Tensor | None
+
+    @staticmethod
+    def of(op: ops.Op, index: int = 0) -> "Work":
+        operands = [Operand(x, op.reach(i)) for i, x in enumerate(op.inputs)]
+        if isinstance(op, ops.MatMul) and op.inputs[0] is op.inputs[1]:  # the two sides need tiles of their own
+            x = op.inputs[0]
+            operands[1] = Operand(Tensor(x.name, x.shape, x.type), operands[1].reach)
+        layout, parameters = parameter_layout(op), None
+        if layout.nbytes:
+            parameters = Tensor(f"{op.name}.parameters", (layout.blocks, layout.block_bytes), _BYTES)
+            operands.append(Operand(parameters, (Reach(layout.axis, group=layout.block), WHOLE)))
+        return Work(index, op, tuple(operands), layout, parameters)
+
+    @property
+    def output(self) -> Tensor:
+        return self.op.outputs[0]
+
+    @property
+    def nbytes(self) -> int:
+        return self.output.nbytes + sum(x.nbytes for x, _ in self.operands)
+
+    def may_overwrite(self, x: Tensor) -> bool:
+        y = self.output
+        fits = x.shape == y.shape and x.dtype.itemsize == y.dtype.itemsize
+        return isinstance(self.op, ELEMENTWISE) and fits and x is not self.parameters
+
+    def smallest_tile(self) -> list[int]:
+        shape = self.output.shape
+        tile = [1] * len(shape)
+        if self.layout.axis is not None:
+            tile[self.layout.axis] = min(self.layout.block, shape[self.layout.axis])
+        for axis in self.op.whole_axes:
+            tile[axis] = shape[axis]
+        return tile
+
+    def need(self, room: Room, channels: int = 1) -> int:
+        """The local bytes that are enough for the smallest tile, or for one of at least `channels`."""
+        tile = self.smallest_tile()
+        tile[-1] = max(tile[-1], min(channels, self.output.shape[-1]))
+        total = room.aligned(math.prod(tile) * self.output.dtype.itemsize)
+        for x, reaches in dict(self.operands).items():
+            extents = (_widest(reach, tile, size) for reach, size in zip(reaches, x.shape, strict=True))
+            total += room.aligned(math.prod(extents) * x.dtype.itemsize)
+        return total
+
+
+def _widest(reach: Reach, tile: list[int], size: int) -> int:
+    if reach.axis is None:
+        return size
+    count = tile[reach.axis]
+    if reach.table is not None:
+        return int(np.ptp(reach.table, axis=1).max()) + 1 if count == 1 else size
+    straddles = bool(count % reach.group and reach.group % count)
+    return min(size, ((count - 1) // reach.group + straddles) * reach.stride + reach.extent)
+
+
+class Copy(NamedTuple):
+    op: int
+    source: Region
+    target: Region
+
+
+class Pick(NamedTuple):
+    op: int
+    table: Region
+    indices: Region
+    target: Region
+
+
+class Loop(NamedTuple):
+    op: int
+    rounds: int
+
+
+class LoopEnd(NamedTuple):
+    op: int
+
+
+Task = Work | Copy | Pick | Loop | LoopEnd
+
+
+@dataclass(frozen=True, eq=False)
+class Job:
+    """A graph as a flat list of tasks. Every tensor has a home, though one that never leaves its group does not use it.
+
+    `image` is the buffer of all constants. `pinned` buffers are local whatever the plan, and `lasting` ones outlive the run.
+    """
+
+    ops: tuple[ops.Op, ...]
+    tasks: tuple[Task, ...]
+    homes: dict[Tensor, Region]
+    constants: tuple[Constant, ...]
+    image: Buffer
+    inputs: tuple[Buffer, ...]
+    lasting: tuple[Buffer, ...]
+    pinned: tuple[Buffer, ...]
+
+    def regions(self, task: Task) -> list[Region]:
+        if isinstance(task, Work):
+            return [*(self.homes[x] for x, _ in task.operands), self.homes[task.output]]
+        return list(task[1:]) if isinstance(task, Copy | Pick) else []
+
+
+def stretch_over_loops(lives: dict[Buffer, list[int]], loops: list[tuple[int, int]]) -> None:
+    """A buffer that is alive on both sides of a loop's edge is alive in every round."""
+    if not loops:
+        return
+    inside = {time: loop for loop in loops for time in range(loop[0], loop[1] + 1)}
+    for life in lives.values():
+        first, last = inside.get(life[0]), inside.get(life[1])
+        if first != last:
+            life[:] = first[0] if first else life[0], last[1] if last else life[1]
