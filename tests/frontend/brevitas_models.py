@@ -122,6 +122,15 @@ class DotProductAttention(nn.Module):
         return self.attention(x, x, x)
 
 
+class Positions(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.entry, self.table, self.exit = qnn.QuantIdentity(), qnn.QuantEmbedding(9, 8), entry()
+
+    def forward(self, x):
+        return self.exit(self.entry(x) + self.table(torch.arange(x.shape[1])))
+
+
 def per_channel_relu():
     return qnn.QuantReLU(
         scaling_per_output_channel=True,
@@ -191,6 +200,8 @@ MODELS = {
     "own_layer": (lambda: chain(OwnLayer(), entry()), IMAGE),
     "bare_quantiser": (lambda: nn.Sequential(BareQuantiser(), conv(), entry()), IMAGE),
     "shared_quantisers": (SharedQuantisers, IMAGE),
+    "embedding": (Positions, (5, 8)),
+    "scale_bias": (lambda: chain(qnn.QuantScaleBias(4, bias=True), entry()), IMAGE),
     "attention": (SelfAttention, (5, 8)),
     "causal_attention": (lambda: SelfAttention(causal=True, packed_in_proj=False), (5, 8)),
     "dot_product_attention": (DotProductAttention, (2, 5, 4)),

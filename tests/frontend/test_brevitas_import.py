@@ -124,6 +124,11 @@ class AsksForTheExactClass(nn.Module):
         return x.value * (2 if isinstance(x, IntQuantTensor) else 1)
 
 
+class TakesTheTupleApart(nn.Module):
+    def forward(self, x):
+        return x[0]
+
+
 class ScalesByItsInput(nn.Module):
     def forward(self, x, threshold):
         return x.abs().max() / threshold
@@ -157,6 +162,7 @@ def undeclared_dynamic():
         (lambda: nn.Sequential(nn.Flatten(2), qnn.QuantLSTM(36, 2)), "recurrent"),
         (PoolsTwice, r"pool\.trunc_quant.*scale changes"),
         (lambda: chain(AsksForTheExactClass()), "no longer gives"),
+        (lambda: chain(TakesTheTupleApart()), "uses a QuantTensor in a way"),
     ],
 )
 def test_refusals_name_the_quantiser(make, message):

@@ -133,3 +133,31 @@ def test_recurrent_with_distinct_gates(op, gates, attributes, direction, tmp_pat
 
 def test_old_softmax_spans_the_trailing_axes(tmp_path):
     require_runtime_result(tmp_path, node("Softmax", "x", axis=1), noise(2, 3, 4), opset=11)
+
+
+def test_sequences_inside_a_graph(tmp_path):
+    nodes = [node("SplitToSequence", "x two", "parts", axis=1), node("SequenceAt", "parts last", "short")]
+    nodes += [node("SequenceConstruct", "x short", "both"), node("ConcatFromSequence", "both", axis=1)]
+    nodes += [
+        node("SplitToSequence", "x", "rows", keepdims=0),
+        node("ConcatFromSequence", "rows", "z", axis=1, new_axis=1),
+    ]
+    x = torch.randn(2, 5)
+    path = save(tmp_path, nodes, {"x": [2, 5]}, ["y", "z"], {"two": 2, "last": -1})
+    torch.testing.assert_close(traced(from_onnx(path))[0](x), run_runtime(path, x))
+
+
+@pytest.mark.parametrize(
+    ("op", "inputs", "attributes"),
+    [
+        ("QLinearSoftmax", "x s z fine zero", {"axis": 1, "opset": 13}),
+        ("QLinearSoftmax", "x s z fine zero", {"axis": 1, "opset": 11}),
+        ("QLinearWhere", "mask x s z x other zero s z", {}),
+    ],
+)
+def test_runtime_ops_that_its_quantiser_seldom_writes(op, inputs, attributes, tmp_path):
+    constants = {"s": 0.03, "other": 0.011, "fine": 1 / 256, "z": np.uint8(100), "zero": np.uint8(0)}
+    x = np.random.default_rng(0).integers(0, 256, (2, 3, 4), np.uint8)
+    one = node(op, inputs, domain="com.microsoft", **attributes)
+    path = save(tmp_path, [one], {"x": x}, constants=constants | {"mask": x % 2 == 0})
+    torch.testing.assert_close(from_onnx(path)(torch.from_numpy(x)), run_runtime(path, x), rtol=0, atol=1)

@@ -44,7 +44,14 @@ def convert(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
             setattr(owner, name, watcher.freeze(owner))
         converted.forward = functools.partial(_forward, converted)
         converted.eval().requires_grad_(False)
-        _require_same(_leaves(_run(converted, args, kwargs)), expected)
+        try:
+            found = _leaves(_run(converted, args, kwargs))
+        except (AssertionError, AttributeError, TypeError) as error:
+            raise TpuError(
+                f"The model uses a QuantTensor in a way that is not supported ({type(error).__name__}: {error}). "
+                "Use its `.value` there, and test for QuantTensor, not for IntQuantTensor."
+            ) from error
+        _require_same(found, expected)
     checks = [getattr(module, "check", None) for module in converted.modules()]
     vars(converted)["_tpu_tied_to_size"] = any(isinstance(c, WindowCheck) and c.window not in (None, 1) for c in checks)
     vars(converted)["_tpu_output_fields"] = [
