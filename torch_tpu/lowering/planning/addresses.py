@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from torch_tpu.ir.commands import DDR
 from torch_tpu.ir.target import Target
-from torch_tpu.lowering.planning.allocation import Block, Occupancy, allocate, peak
+from torch_tpu.lowering.planning.allocation import QUICK_STEPS, Block, Occupancy, allocate, peak
 from torch_tpu.lowering.planning.emission import Action, Kind, Listing
 from torch_tpu.lowering.planning.homes import DDR_ALIGNMENT
 from torch_tpu.lowering.planning.middle import Middle
@@ -61,7 +61,7 @@ def assign_addresses(job: Job, listing: Listing, given: dict[Buffer, int], targe
             offsets = [job.image.nbytes + offset for offset in allocate(blocks)]
         else:
             space = room.capacity if memory == room.local else Middle(target).staging_bytes
-            offsets = allocate(blocks, space)
+            offsets = allocate(blocks, space, QUICK_STEPS)
             ends = (offset + block.size for offset, block in zip(offsets, blocks, strict=True))
             overflow += [(buffer, end - space) for buffer, end in zip(buffers, ends, strict=True) if end > space]
             if not overflow:

@@ -18,6 +18,7 @@ from torch_tpu.lowering.planning.regions import Room
 from torch_tpu.lowering.planning.tiles import Grid, Tiling, Tracks
 
 TRAFFIC_WEIGHT = {"cycles": 0.25, "memory": 0.25, "traffic": 1e4}  # of the cycles that DDR's bytes take
+ARENA_WEIGHT = 1.0  # the same, for each byte of the arena's peak
 COMMAND_MACS = 100_000  # the charge for a command, as the products that the chip would do in that time
 RUN_MACS = 2_000  # the same for each separate run of bytes in a copy
 COMPUTE_WEIGHT = 0.1  # of compute cycles, with channels rounded up to WIDE_BLOCK
@@ -54,6 +55,7 @@ class Prices:
     def __init__(self, target: Target, objective: str) -> None:
         self.target, self.room = target, Room.of(target)
         self.traffic = TRAFFIC_WEIGHT[objective] / target.memories[DDR].bytes_per_cycle
+        self.arena = ARENA_WEIGHT / target.memories[DDR].bytes_per_cycle
         self.command = COMMAND_MACS / target.macs_per_cycle
 
     def hops(self, a: int, b: int) -> list[tuple[int, int]]:

@@ -53,7 +53,8 @@ class _Move(NamedTuple):
 
 
 class _Path(NamedTuple):
-    peak: int  # of the arena, where that is the objective
+    rank: tuple[int, float]
+    peak: int  # of the arena
     score: float
     commands: float
     before: "_Path | None" = None
@@ -88,7 +89,7 @@ class Search:
     def run(self) -> Schedule:
         path = self._search(0)
         if self._objective == "memory":  # among the plans of least peak, the quickest
-            path = min(path, self._search(path.peak), key=lambda path: path[:2])
+            path = min(self._search(path.peak), path, key=lambda path: path.peak)
         paths = []
         while path.before:
             paths.append(path)
@@ -103,7 +104,7 @@ class Search:
         ).merged([path.heir for path in paths if path.heir])
 
     def _search(self, least_peak: int) -> _Path:
-        beams: list[dict[Local, _Path]] = [{_NOTHING: _Path(least_peak, 0, 0)}]
+        beams: list[dict[Local, _Path]] = [{_NOTHING: _Path((0, 0), least_peak, 0, 0)}]
         for last in range(len(self._job.tasks)):
             reached: dict[Local, _Path] = {}
             for move in self._moves(last):
@@ -111,7 +112,7 @@ class Search:
             if _NOTHING not in reached or min(path.commands for path in reached.values()) > MAX_COMMANDS:
                 for move in self._moves(last, finest=True):
                     self._advance(beams[move.first], move, last, reached)
-            best = sorted(reached, key=lambda state: reached[state][:2])[: 1 if self._roomy else BEAM]
+            best = sorted(reached, key=lambda state: reached[state].rank)[: 1 if self._roomy else BEAM]
             beams.append({state: reached[state] for state in (*best, _NOTHING) if state in reached})
             if _NOTHING not in reached or reached[best[0]].commands > MAX_COMMANDS:
                 raise self._too_many_commands(last)
@@ -121,6 +122,8 @@ class Search:
         room, lives, rounds = self._room, self._lives, self._rounds[last]
         capacity = room.capacity - self._pinned_bytes[last]
         withheld = max(self.withheld[move.first : last + 1])
+        entering = self._arena_bytes[move.first] - sum(map(self._in_arena, self._born[move.first]))
+        crowd = entering + sum(map(self._in_arena, move.born))
         for state, path in beam.items():
             for kept in self._keepings(move.born, bool(state)):
                 local = state.union(kept)
@@ -130,15 +133,14 @@ class Search:
                 price = move.price(local, budget, bool(heir)) if budget >= 0 else None
                 if price is None:
                     continue
-                peak, score = path.peak, path.score + price.score * rounds
-                if self._objective == "memory":
-                    entering = self._arena_bytes[move.first] - sum(map(self._in_arena, self._born[move.first]))
-                    added = sum(self._in_arena(buffer) for buffer in move.born if not heir or buffer is not heir[1])
-                    peak = max(peak, entering + added - sum(map(self._in_arena, held)))
+                arena = crowd - sum(map(self._in_arena, held))
+                peak = max(path.peak, arena - (self._in_arena(heir[1]) if heir else 0))
+                score = path.score + price.score * rounds + (peak - path.peak) * self._prices.arena
+                rank = (peak if self._objective == "memory" else 0, score)
                 after = frozenset(buffer for buffer in local if lives[buffer][1] > last)
-                if after not in reached or (peak, score) < reached[after][:2]:
+                if after not in reached or rank < reached[after].rank:
                     commands = path.commands + price.commands
-                    reached[after] = _Path(peak, score, commands, path, last, price.group, kept, heir)
+                    reached[after] = _Path(rank, peak, score, commands, path, last, price.group, kept, heir)
 
     def _keepings(self, born: tuple[Buffer, ...], any_local: bool) -> list[tuple[Buffer, ...]]:
         """The sets of new buffers that may stay local."""
