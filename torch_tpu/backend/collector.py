@@ -1,0 +1,44 @@
+"""The observations of one calibration, from any number of threads."""
+
+import threading
+from collections.abc import Sequence
+
+import torch
+from torch import fx
+
+from torch_tpu.frontend.graph import Layer, run
+from torch_tpu.ir.errors import TpuError
+from torch_tpu.quant.observer import Observation, observe
+from torch_tpu.quant.table import merge_observations
+
+
+class Collector:
+    """`failure` keeps an error that the user's loop may have swallowed."""
+
+    def __init__(self) -> None:
+        self.observations: dict[str, Observation] = {}
+        self.batches = 0
+        self.failure: TpuError | None = None
+        self.lock = threading.Lock()
+
+    def fail(self, message: str) -> TpuError:
+        self.failure = TpuError(f"{message} The previous calibration, if any, stands.")
+        return self.failure
+
+    def record(self, layer: Layer, x: torch.Tensor, axis: int | None, is_input: bool) -> None:
+        try:
+            seen = observe(x, axis, layer.site)
+            flaw = "infinity" if seen.infinite and is_input else None
+        except FloatingPointError:
+            flaw = "NaN"
+        if flaw:
+            raise self.fail(
+                f"{layer} holds {flaw} in calibration batch {self.batches} (the first is 1). Drop or repair that batch."
+            )
+        with self.lock:
+            merge_observations(self.observations, {layer.key: seen})
+
+    @staticmethod
+    def run(graph: fx.Graph, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        with torch.autocast("cpu", enabled=False):
+            return [y.clone(memory_format=torch.contiguous_format) for y in run(graph, inputs)]

@@ -1,0 +1,41 @@
+"""The `tpu` backend of torch.compile. Loading it installs the hook that gives each compiled model its own state."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from torch_tpu.backend import dynamo
+from torch_tpu.backend.options import Settings, parse_options
+from torch_tpu.backend.segment import Segment
+from torch_tpu.backend.session import CURRENT, Session
+from torch_tpu.ir.errors import TpuError
+
+
+def backend(module: fx.GraphModule, example_inputs: Sequence[Any], **_: Any) -> Callable[..., Any]:
+    """Returns a lazy runner: the work depends on the model's state and on concrete shapes, which only a call has."""
+    segment = Segment(module)
+
+    def run(*args: Any) -> Any:
+        call = CURRENT.get(None)
+        if call is None:
+            raise TpuError("The tpu backend was called outside torch.compile. Use torch.compile(model, backend='tpu').")
+        return call.run(segment, args)
+
+    return run
+
+
+def _wrap(settings: Settings, eager: Any, compiled: Any, compile_module: Callable[[torch.nn.Module], Any]) -> Any:
+    session = Session(settings, eager, compiled, compile_module)
+
+    def entry(*args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():  # inside another torch.compile, whose backend takes over
+            return eager(*args, **kwargs)
+        return session.call(args, kwargs)
+
+    entry._tpu = session  # type: ignore[attr-defined]
+    return entry
+
+
+dynamo.install(backend, parse_options, _wrap)

@@ -1,0 +1,213 @@
+"""`export`: one call of a model as one self-contained Program."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import fx
+
+from torch_tpu.backend.audit import tensors_in
+from torch_tpu.backend.inspection import inspect_call
+from torch_tpu.backend.names import parameter_names, unwrapped
+from torch_tpu.backend.pipeline import build_stage, lower_stages, simplify
+from torch_tpu.backend.session import Call, session_of
+from torch_tpu.frontend.graph import Layer, add_constant, ancestors, extract, inputs_of, layer_of, outputs_of
+from torch_tpu.frontend.tracer import widened
+from torch_tpu.ir import nesting, ops
+from torch_tpu.ir.errors import TpuError, suggestion
+from torch_tpu.ir.graph import Port
+from torch_tpu.ir.tensors import DType, Tensor, TensorType
+from torch_tpu.lowering.builder import affine
+from torch_tpu.lowering.lower import lower
+from torch_tpu.program import Program
+from torch_tpu.quant.float_graph import FloatGraph
+from torch_tpu.quant.table import CalibrationTable
+
+_LAYOUTS = {"nchw": (0, 1, 2, 3), "nhwc": (0, 2, 3, 1)}
+
+
+def export(
+    compiled: Any,
+    /,
+    *args: Any,
+    cut_at: str | Sequence[str] | None = None,
+    pixel_input: Mapping[str, Any] | None = None,
+    integer_outputs: bool = False,
+    **kwargs: Any,
+) -> Program:
+    """The program for these arguments' shapes. It keeps the names and nesting of the inputs and outputs.
+
+    `cut_at` names modules or layers whose results become the outputs, in place of the model's own. With
+    `pixel_input={"mean": ..., "std": ..., "layout": "nhwc"}` the first input is uint8 pixels, which the program takes to
+    (pixel / 255 − mean) / std itself. With `integer_outputs` it returns integers; `Program.outputs` has their scales.
+    """
+    session = session_of(compiled)
+    call, result = inspect_call(session, args, kwargs, tracing=True)
+    given = nesting.flatten_call(
+        call.args, call.kwargs, parameter_names(session.eager if session.root is None else session.root.forward)
+    )
+    traced, returned = _whole_graph(call, result, given, cut_at)
+    settings = session.settings_for(call)
+    graph = simplify(traced, settings.policy.may_quantise)
+    source = lower(graph).graph
+    if source is None:
+        listed = (
+            "\n".join(f"  {op}" for op in lower_stages(graph)[1])
+            or "  an input or output has a dtype or rank that the device lacks"
+        )
+        raise TpuError(
+            f"A program cannot hold ops that run on the host:\n{listed}\nReplace them, or export up to them with cut_at=."
+        )
+    inputs = _named(source.graph.inputs, given)
+    source = replace(source, graph=replace(source.graph, inputs=inputs, outputs=_named(source.graph.outputs, returned)))
+    if pixel_input is not None:
+        source = _from_pixels(source, pixel_input, settings.policy.may_quantise)
+    stage = build_stage(source, settings, call.visits[0].site.cache, integer_outputs)
+    program = Program(stage.program._executable, input_spec=given.spec, output_spec=returned.spec)
+    program._table = settings.policy.calibration and CalibrationTable(settings.policy.calibration)
+    return program
+
+
+def _named(ports: Sequence[Port], flat: nesting.Flat) -> tuple[Port, ...]:
+    triples = zip(ports, flat.names, flat.leaves, strict=True)
+    return tuple(replace(port, name=name, dtype=str(x.dtype).removeprefix("torch.")) for port, name, x in triples)
+
+
+def _whole_graph(call: Call, result: Any, given: nesting.Flat, cut_at: Any) -> tuple[fx.Graph, nesting.Flat]:
+    """The traced graph, with one input for each tensor of the call and one output for each that it returns."""
+    breaks = [reason for visit in call.visits if (reason := visit.site.segment.break_reason)]
+    visit = call.visits[0] if call.visits else None
+    if (
+        visit is None
+        or visit.variant.captured is None
+        or (cut_at is None and (breaks or call.host_ops or len(call.visits) > 1))
+    ):
+        listed = "\n".join(f"  {cause}" for cause in (*(f"graph break: {reason}" for reason in breaks), *call.host_ops))
+        raise TpuError(
+            f"A program is one graph, and this model is not:\n{listed or '  it has a graph break, or computes nothing'}\n"
+            "Remove the cause, or export up to it with cut_at=."
+        )
+    trace = visit.variant.captured.trace
+    graph = extract(
+        inputs_of(trace.graph), (n for n in trace.graph.nodes if n.op == "call_function"), outputs_of(trace.graph)
+    )
+    placeholders = {
+        id(visit.args[position]): node for position, node in zip(trace.positions, inputs_of(graph), strict=True)
+    }
+    with graph.inserting_before(next(iter(graph.nodes))):
+        for name, x in zip(given.names, given.leaves, strict=True):
+            if not isinstance(x, torch.Tensor) or not x.numel():
+                raise TpuError(
+                    f"Input {name} is empty or not a tensor, which a program cannot take. Pass a tensor with values."
+                )
+            if id(x) not in placeholders:
+                node = placeholders[id(x)] = graph.placeholder("unused")
+                node.meta.update(shape=tuple(x.shape), dtype=widened(x).dtype, layer=Layer(name))
+        if cut_at is None:
+            returned = nesting.flatten(_plain(result))
+            produced = (y for y in visit.results if isinstance(y, torch.Tensor))
+            known = {**placeholders, **{id(y): node for y, node in zip(produced, outputs_of(graph), strict=False)}}
+            known.update({y.data_ptr(): known[id(y)] for y in visit.results if id(y) in known and call.session.trained})
+            outputs = [
+                known.get(id(y)) or known.get(y.data_ptr()) or add_constant(graph, widened(y)) for y in returned.leaves
+            ]
+        else:
+            outputs, returned = _cut(graph, cut_at)
+    inputs = [placeholders[id(x)] for x in given.leaves]
+    needed = ancestors(outputs)
+    for position, node in zip(trace.positions, inputs_of(trace.graph), strict=True):
+        if (copy := placeholders[id(visit.args[position])]) in needed and copy not in inputs:
+            name = ".".join(visit.site.segment.sources[position].parts[1:]) or node.name
+            raise TpuError(
+                f"The model reads {name}, which changes between calls and is no argument. Pass it in as one."
+            )
+    return extract(inputs, (node for node in graph.nodes if node in needed), outputs), returned
+
+
+def _plain(result: Any) -> Any:
+    """Brevitas's quantised tensors count as their values."""
+    is_quantised = lambda value: type(value).__name__.endswith("QuantTensor")  # noqa: E731
+    if not any(map(is_quantised, torch.utils._pytree.tree_leaves(result, is_quantised))):
+        return result
+    return torch.utils._pytree.tree_map(
+        lambda y: next(tensors_in(y))[1] if is_quantised(y) else y, result, is_leaf=is_quantised
+    )
+
+
+def _cut(graph: fx.Graph, cut_at: str | Sequence[str]) -> tuple[list[fx.Node], nesting.Flat]:
+    """A module's results are its nodes that something outside it reads."""
+    nodes = [node for node in graph.nodes if node.meta.get("layer") and "shape" in node.meta]
+    found: dict[str, list[fx.Node]] = {}
+    for name in [cut_at] if isinstance(cut_at, str) else cut_at:
+        path = unwrapped(str(name))
+        inside = {
+            node for node in nodes if any(own == path or own.startswith(f"{path}.") for own in layer_of(node).paths)
+        }
+        found[name] = [node for node in nodes if node in inside and not inside.issuperset(node.users)]
+        if not found[name]:
+            known = dict.fromkeys(own for node in nodes for own in layer_of(node).paths if own)
+            raise TpuError(
+                f"Cannot cut at {name!r}: nothing of that name runs before the first graph break. {suggestion(name, known)}"
+            )
+    if not found:
+        raise TpuError("cut_at is empty. Name at least one module or layer.")
+    blanks = {name: [torch.empty(0, dtype=node.meta["dtype"]) for node in group] for name, group in found.items()}
+    nested = {name: group[0] if len(group) == 1 else tuple(group) for name, group in blanks.items()}
+    return [node for group in found.values() for node in group], nesting.flatten(
+        nested[cut_at] if isinstance(cut_at, str) else nested
+    )
+
+
+def _from_pixels(source: FloatGraph, options: Mapping[str, Any], integer: bool) -> FloatGraph:
+    usage = (
+        "Pass pixel_input={'mean': ..., 'std': ..., 'layout': 'nchw' or 'nhwc'}, with a number or one for each channel."
+    )
+    port = source.graph.inputs[0]
+    if len(port.shape) != 4 or not port.is_float:
+        raise TpuError(
+            f"pixel_input needs a float image as the first input, and {port.name} is {port.dtype}{list(port.shape)}. Leave it out."
+        )
+    try:
+        layout = _LAYOUTS[options.get("layout", "nchw").lower()]
+        mean, std = (
+            np.broadcast_to(np.array(options.get(key, value), np.float64), port.shape[1])
+            for key, value in (("mean", 0), ("std", 1))
+        )
+        sound = set(options) <= {"mean", "std", "layout"} and np.isfinite([mean, std]).all() and (std > 0).all()
+    except (AttributeError, KeyError, TypeError, ValueError):
+        sound = False
+    if not sound:
+        raise TpuError(f"pixel_input is {options!r}. {usage}")
+    order, x, notes = _LAYOUTS["nhwc"], port.tensor, source.notes
+
+    def tensor(role: str, kind: TensorType) -> Tensor:
+        made = Tensor(f"{x.name}.{role}", tuple(port.shape[axis] for axis in order), kind)
+        notes.layers[made] = notes.layers[x]
+        return made
+
+    pixels = tensor("pixels", TensorType.plain(DType.U8))
+    real, scaled = pixels if integer else tensor("real", x.type), x if port.order == order else tensor("scaled", x.type)
+    notes.origins[scaled] = notes.origins[x]
+    steps: list[ops.Op] = [] if integer else [ops.Convert(name=real.name, inputs=(pixels,), outputs=(real,))]
+    steps.append(
+        ops.WeightedSum(
+            name=scaled.name, inputs=(real,), outputs=(scaled,), epilogue=affine(1 / 255 / std, shift=-mean / std)
+        )
+    )
+    if scaled is not x:
+        moves = tuple(order.index(axis) for axis in port.order)
+        steps.append(
+            ops.Strided(name=x.name, inputs=(scaled,), outputs=(x,), order=moves, starts=(0,) * 4, steps=(1,) * 4)
+        )
+    camera = Port(
+        port.name,
+        pixels,
+        tuple(port.shape[axis] for axis in layout),
+        tuple(layout.index(axis) for axis in order),
+        "uint8",
+    )
+    return replace(
+        source, graph=replace(source.graph, inputs=(camera, *source.graph.inputs[1:]), ops=(*steps, *source.graph.ops))
+    )

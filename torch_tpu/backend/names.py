@@ -1,0 +1,149 @@
+"""Names modules and weights by their place in the user's model, whatever wraps it and whichever frame Dynamo traced."""
+
+import hashlib
+import inspect
+import os
+import re
+import zlib
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import fx, nn
+
+from torch_tpu.backend import dynamo
+from torch_tpu.frontend.naming import Place
+
+_WRAPPERS = ("module", "_orig_mod")  # DistributedDataParallel, EMA models and torch.compile hold a model under these
+_TORCH = os.path.dirname(torch.__file__)
+_FRAME = re.compile(r'File "(.*)", line (\d+), in .*\n(?:\s*(?!File ")(\S.*))?')
+
+
+def unwrapped(path: str) -> str:
+    parts = [part for part in path.split(".") if part != "_orig_mod"]
+    while len(parts) > 1 and parts[0] in _WRAPPERS:
+        del parts[0]
+    return ".".join(parts)
+
+
+def _inner(model: nn.Module) -> nn.Module:
+    while len(model._modules) == 1 and (name := next(iter(model._modules))) in _WRAPPERS:
+        model = model._modules[name] or nn.Identity()
+    return model
+
+
+def reachable(fn: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """The modules and tensors that a plain function holds or names, and the modules that it was passed."""
+    found: dict[str, Any] = {}
+    if (owner := getattr(fn, "__self__", None)) is not None:
+        found.update(getattr(owner, "__dict__", {}))
+    if inspect.isfunction(function := getattr(fn, "__func__", fn)):
+        variables = inspect.getclosurevars(function)
+        found.update({**variables.globals, **variables.nonlocals})
+    passed = {**dict(zip(parameter_names(fn), args, strict=False)), **kwargs}
+    found.update({name: value for name, value in passed.items() if isinstance(value, nn.Module)})
+    return {name: value for name, value in found.items() if isinstance(value, nn.Module | torch.Tensor)}
+
+
+def parameter_names(fn: Any) -> list[str]:
+    try:
+        parameters = inspect.signature(fn).parameters.values()
+    except (TypeError, ValueError):
+        return []
+    return [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+
+
+class ModelNames:
+    """With one root module, paths start inside it; with several, at the variables that hold them."""
+
+    def __init__(self, roots: Mapping[str, Any]) -> None:
+        models = {name: _inner(root) for name, root in roots.items() if isinstance(root, nn.Module)}
+        self.modules: dict[str, nn.Module] = {}
+        self.tensors: dict[int, list[str]] = defaultdict(list)
+        for variable, model in models.items():
+            for path, module in model.named_modules(prefix=variable if len(models) > 1 else "", remove_duplicate=False):
+                self.modules[unwrapped(path)] = module
+        for path, module in self.modules.items():
+            for name, x in (*module._parameters.items(), *module._buffers.items(), *vars(module).items()):
+                if isinstance(x, torch.Tensor):
+                    self.tensors[id(x)].append(f"{path}.{name}".lstrip("."))
+        for name, root in roots.items():
+            if isinstance(root, torch.Tensor):
+                self.tensors[id(root)].append(name)
+
+    def label(self, path: str) -> str:
+        """An imported model's layers keep the names that its file gave them."""
+        return getattr(self.modules.get(path), "_tpu_name", path)
+
+    def labels(self) -> list[str]:
+        return [self.label(path) for path in self.modules if path]
+
+    def _state(self) -> Iterator[tuple[str, torch.Tensor]]:
+        for path, module in self.modules.items():
+            for name, x in (*module._parameters.items(), *module._buffers.items()):
+                if x is not None and name not in module._non_persistent_buffers_set and not nn.parameter.is_lazy(x):
+                    yield f"{path}.{name}", x
+
+    def structure(self) -> str:
+        """A digest of the parameters' names and shapes; empty if there are none."""
+        shapes = sorted((name, tuple(x.shape)) for name, x in self._state() if isinstance(x, nn.Parameter))
+        return hashlib.sha256(repr(shapes).encode()).hexdigest()[:16] if shapes else ""
+
+    def digest(self) -> str:
+        """A digest of every float weight; empty if there are none."""
+        weights = sorted(((name, x) for name, x in self._state() if x.is_floating_point()), key=lambda pair: pair[0])
+        digest = hashlib.sha256()
+        for _, x in weights:
+            digest.update(x.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy())
+        return digest.hexdigest()[:16] if weights else ""
+
+
+class Locator:
+    """Finds the place of each node of one Dynamo graph.
+
+    Dynamo spells paths from the variables of the frame that it traced, and reuses a graph for other modules of the same
+    class. So the weights that this call passed say which modules those variables are.
+    """
+
+    def __init__(
+        self, names: ModelNames, module: fx.GraphModule, sources: Sequence[dynamo.Argument], args: Sequence[Any]
+    ) -> None:
+        self.names = names
+        self.prefixes: dict[tuple[str, ...], tuple[str, ...]] = {}
+        self.owners: dict[fx.Node, str] = {}
+        for node, source, x in zip(module.graph.find_nodes(op="placeholder"), sources, args, strict=True):
+            if candidates := names.tensors.get(id(x)):
+                spelt, actual = min(
+                    (_split(source.parts, tuple(name.split("."))) for name in candidates), key=lambda pair: len(pair[0])
+                )
+                self.prefixes.setdefault(spelt, actual)
+                self.owners[node] = candidates[0].rpartition(".")[0]
+
+    def place(self, node: fx.Node) -> Place:
+        parts = dynamo.module_parts(node)
+        if parts:
+            known = next((n for n in range(len(parts), 0, -1) if parts[:n] in self.prefixes), 0)
+            path = unwrapped(".".join((*self.prefixes[parts[:known]], *parts[known:]) if known else parts[1:]))
+            path = path if path in self.names.modules or path not in _WRAPPERS else ""
+        else:
+            owner = next((self.owners[x] for x in node.all_input_nodes if x in self.owners), None)
+            path = ".".join(self.prefixes.get(("self",), ())) if owner is None else owner
+        module = self.names.modules.get(path)
+        leaf = (
+            module is not None
+            and not module._modules
+            and (type(module).__module__.startswith("torch.nn") or bool(path))
+        )
+        frames = _FRAME.findall(node.meta.get("stack_trace") or "")
+        file, line, text = next((frame for frame in reversed(frames) if not frame[0].startswith(_TORCH)), ("", "", ""))
+        stock = module is not None and (type(module).__module__.startswith("torch.nn") or hasattr(module, "_tpu_name"))
+        site = f"{zlib.crc32(text.strip().encode()):08x}" if text and not stock else ""
+        return Place(self.names.label(path), leaf, f"{os.path.basename(file)}:{line}" if file else "", site)
+
+
+def _split(spelt: tuple[str, ...], actual: tuple[str, ...]) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """Both paths without the end that they share."""
+    while len(spelt) > 1 and actual and spelt[-1] == actual[-1]:
+        spelt, actual = spelt[:-1], actual[:-1]
+    return spelt, actual

@@ -1,0 +1,299 @@
+"""The state of one compiled model, and of one call to it."""
+
+import sys
+import threading
+import warnings
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import fx
+
+from torch_tpu.backend import dynamo
+from torch_tpu.backend.audit import Visit, eager_code, tensors_in
+from torch_tpu.backend.boundary import run_captured, shares_memory
+from torch_tpu.backend.collector import Collector
+from torch_tpu.backend.dumps import dump_stages
+from torch_tpu.backend.names import ModelNames, reachable, unwrapped
+from torch_tpu.backend.options import Settings
+from torch_tpu.backend.pipeline import Compiled, HostOp, compile_graph, simplify
+from torch_tpu.backend.segment import Captured, Counts, Segment
+from torch_tpu.backend.site import Site, Variant
+from torch_tpu.backend.trained import TrainedModel
+from torch_tpu.frontend.graph import ancestors, layer_of, op_name, outputs_of, with_bodies
+from torch_tpu.frontend.tracer import widened
+from torch_tpu.fx_passes.insert_observers import insert_observers
+from torch_tpu.ir.errors import TpuError, suggestion
+from torch_tpu.quant.policy import matches
+from torch_tpu.quant.table import Contents
+
+CURRENT: ContextVar["Call"] = ContextVar("torch_tpu call")
+_ALIASED = HostOp(
+    "inputs", "an input that is written to shares memory with another, so its whole graph runs on the host"
+)
+
+
+def session_of(compiled: Any) -> "Session":
+    """The state behind a compiled model or function, also inside a wrapper such as DistributedDataParallel."""
+    while compiled is not None:
+        if isinstance(session := getattr(dynamo.compiled_function(compiled), "_tpu", None), Session):
+            return session
+        compiled = compiled._modules.get("module") if isinstance(compiled, torch.nn.Module) else None
+    raise TpuError("This was not compiled for the tpu backend. Pass what torch.compile(model, backend='tpu') returned.")
+
+
+class Session:
+    def __init__(self, settings: Settings, eager: Any, compiled: Any, compile_module: Callable[..., Any]) -> None:
+        self.eager, self.compiled, self.root = eager, compiled, dynamo.root_of(eager)
+        self.lock = threading.RLock()
+        self.sites: dict[Hashable, Site] = {}
+        self.collector: Collector | None = None
+        self.trained = TrainedModel.of(self.root, compile_module) if "brevitas" in sys.modules else None
+        self._said: set[Hashable] = set()
+        self._audits: dict[Hashable, list[HostOp]] = {}
+        self._digest: str | None = None
+        self._layers: set[str] = set()
+        self._dumped = 0
+        # The module of a torch.export program has no modes: its `training` is always true, and `eval` raises.
+        self._has_modes = self.root is not None and "eval" not in vars(self.root)
+        self.settings = settings
+        self.configure(overrides=settings.policy.overrides)
+
+    def configure(self, **changes: Any) -> None:
+        """Changes fields of the policy. Programs are built again when next needed."""
+        if "overrides" in changes:
+            changes["overrides"] = tuple((unwrapped(pattern), precision) for pattern, precision in changes["overrides"])
+        with self.lock:
+            self.settings = replace(self.settings, policy=replace(self.settings.policy, **changes))
+            self._audits.clear()
+            self._said -= {"weights"} if "calibration" in changes else set()
+            for site in list(self.sites.values()):
+                for variant in list(site.variants.values()):
+                    variant.compiled = variant.observed = None
+
+    def names(self, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None) -> ModelNames:
+        return ModelNames({"": self.root} if self.root is not None else reachable(self.eager, args, kwargs or {}))
+
+    def check_weights(self, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None) -> str:
+        """Reads every weight in full, and forgets all that was compiled if any has changed. Returns their digest."""
+        digest = self.names(args, kwargs).digest()
+        with self.lock:
+            if digest != self._digest or not digest:
+                self.sites.clear()
+                if self.trained:
+                    self.trained.forget()
+            self._digest = digest
+        return digest
+
+    def say_once(self, topic: Hashable, message: str) -> None:
+        if topic not in self._said:
+            self._said.add(topic)
+            warnings.warn(message, stacklevel=2)
+
+    @property
+    def is_training(self) -> bool:
+        return self._has_modes and self.root is not None and self.root.training
+
+    def call(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        return self.perform(Call(self, args, kwargs))
+
+    def perform(self, call: "Call") -> Any:
+        if self.is_training:
+            self.note_training(call)
+            return self.eager(*call.args, **call.kwargs)
+        if collector := self.collector:
+            with collector.lock:
+                collector.batches += 1
+        token = CURRENT.set(call)
+        try:
+            if self.trained:
+                result = self.trained.call(call)
+            else:
+                result = self.compiled(*call.args, **call.kwargs)
+        finally:
+            CURRENT.reset(token)
+        if not call.trained:
+            self._audit(call, result)
+        return result
+
+    def note_training(self, call: "Call") -> None:
+        call.trained = True
+        remedy = "Call model.eval() first."
+        if self.collector:
+            raise self.collector.fail(f"Calibration needs eval mode, and the model is in train mode. {remedy}")
+        if call.inspecting:
+            raise TpuError(f"The model is in train mode, in which it runs on the host. {remedy}")
+        self.say_once(
+            "training",
+            "torch_tpu: the model is in train mode, so it runs on the host in eager PyTorch. Calls in eval mode run on the device.",
+        )
+
+    def _audit(self, call: "Call", result: Any) -> None:
+        key = call.trail
+        if key not in self._audits or call.fresh:
+            names = call.names()
+            weights = [
+                x
+                for module in names.modules.values()
+                for x in (*module._parameters.values(), *module._buffers.values())
+            ]
+            found = eager_code([call.args, call.kwargs], call.visits, result, weights)
+            self._check_overrides(names)
+            self._audits[key] = found
+        call.host_ops += self._audits[key]
+        if call.host_ops and not call.inspecting and not self.collector:
+            self.refuse_if_strict(call.host_ops)
+            if unsaid := [op for op in call.host_ops if op.reason not in self._said]:
+                self._said.update(op.reason for op in unsaid)
+                more = f"; and {len(unsaid) - 5} more" if len(unsaid) > 5 else ""
+                listed = "; ".join(map(str, unsaid[:5])) + more
+                warnings.warn(
+                    f"torch_tpu: running on the host: {listed}. torch_tpu.explain lists them all.", stacklevel=2
+                )
+
+    def refuse_if_strict(self, host_ops: Sequence[HostOp]) -> None:
+        if host_ops and self.settings.fallback == "error":
+            listed = "\n".join(f"  {op}" for op in host_ops[:20])
+            raise TpuError(
+                f'These cannot run on the device:\n{listed}\nReplace them, or pass fallback="warn" to run them on the host.'
+            )
+
+    def _check_overrides(self, names: ModelNames) -> None:
+        paths = {"", *names.labels(), *self._layers}
+        for pattern, _ in self.settings.policy.overrides:
+            if not any(matches(pattern, path) for path in paths):
+                raise TpuError(
+                    f"The override {pattern!r} matches no module or layer. {suggestion(pattern, names.labels() or sorted(self._layers))}"
+                )
+
+    def settings_for(self, call: "Call") -> Settings:
+        """The settings, once the table is known to fit the model. Refinements of other weights are dropped."""
+        table: Contents | None = self.settings.policy.calibration
+        names = self.names(call.args, call.kwargs)
+        if self._digest is None:
+            self._digest = names.digest()
+        if table is None:
+            return self.settings
+        if table.model and names.structure() not in ("", table.model):
+            raise TpuError(
+                "The calibration table comes from another model: their weights differ in name or shape. Calibrate this model."
+            )
+        if table.weights and self._digest not in ("", table.weights):
+            self.say_once(
+                "weights",
+                "torch_tpu: the weights have changed since calibration. They are quantised again with the kept ranges"
+                f"{', and the result of refine is dropped' if table.refinements else ''}. Calibrate again for the best accuracy.",
+            )
+            return replace(
+                self.settings, policy=replace(self.settings.policy, calibration=replace(table, refinements={}))
+            )
+        return self.settings
+
+    def site(self, call: "Call", segment: Segment, args: Sequence[Any]) -> Site:
+        site = self.sites.get(call.trail)
+        if site is None:
+            passed = {id(x) for _, x in tensors_in([call.args, call.kwargs])}
+            site = self.sites.setdefault(call.trail, Site(segment, args, call.names(), passed))
+        return site
+
+    def weights_changed(self) -> None:
+        self._digest = None
+
+    def float_graph(self, captured: Captured, for_integers: bool | None = None) -> fx.Graph:
+        trace = captured.trace
+        graph = simplify(trace.graph, self.settings.policy.may_quantise if for_integers is None else for_integers)
+        # What the model writes back to the user's inputs stays exact, if it needs no weights.
+        written = ancestors(outputs_of(graph)[len(trace.results) :][: len(trace.mutated)])
+        if not any(
+            "weight" in node.kwargs or "matmul" in op_name(node.target)
+            for node in written
+            if node.op == "call_function"
+        ):
+            for node in written:
+                node.meta["exact"] = True
+        self._layers.update(path for part in with_bodies(graph) for node in part.nodes for path in layer_of(node).paths)
+        return graph
+
+    def compile(self, call: "Call", site: Site, captured: Captured) -> Compiled:
+        settings, graph = self.settings_for(call), self.float_graph(captured)
+        compiled = compile_graph(graph, settings, site.cache)
+        if settings.dump_dir:
+            self._dumped += 1
+            dump_stages(settings.dump_dir, self._dumped, captured.trace.graph, graph, compiled)
+        return compiled
+
+
+@dataclass(eq=False)
+class Call:
+    """While `inspecting`, host ops are gathered without a warning or an error. A `tracing` call builds no programs."""
+
+    session: Session
+    args: Sequence[Any]
+    kwargs: Mapping[str, Any]
+    inspecting: bool = False
+    tracing: bool = False
+    visits: list[Visit] = field(default_factory=list)
+    host_ops: list[HostOp] = field(default_factory=list)
+    trail: int = 0  # a hash of the graphs that have run so far, which tells apart two runs of one graph
+    counts: Counts | None = None
+    fresh: bool = False
+    trained: bool = False
+    model_names: ModelNames | None = None
+
+    def names(self) -> ModelNames:
+        if self.model_names is None:
+            self.model_names = self.session.names(self.args, self.kwargs)
+        return self.model_names
+
+    def run(self, segment: Segment, args: Sequence[Any]) -> Any:
+        session = self.session
+        if session.root is None and not self.visits:
+            self.trail = hash(tuple(id(x) for x in self.args if isinstance(x, torch.nn.Module)))
+        self.trail = hash((self.trail, segment))
+        site = session.site(self, segment, args)
+        if session.root is None and torch.is_grad_enabled() and any(module.training for module in site.owners):
+            session.note_training(self)
+            return segment.module(*args)
+        with site.lock:
+            if site.refresh(args):
+                session.weights_changed()
+            variant = site.variant(args, self.names, self.counts)
+            runner = variant.captured and self._runner(site, variant, variant.captured)
+        before = None
+        if variant.captured and self.inspecting:
+            before = [widened(args[position]).clone() for position in variant.captured.trace.positions]
+        if variant.captured is None or (variant.captured.trace.mutated and shares_memory(variant.captured, args)):
+            if variant.captured is None and variant.refusal is None:
+                session.note_training(self)
+            else:
+                self._note([variant.refusal or _ALIASED])
+            results = segment.module(*args)
+        else:
+            self._note(runner.host_ops if isinstance(runner, Compiled) else [])
+            results = run_captured(variant.captured, runner, args)  # type: ignore[arg-type]
+        self.counts = variant.captured.counts if variant.captured else self.counts
+        self.visits.append(Visit(site, variant, args, results, before))
+        return results
+
+    def _note(self, host_ops: list[HostOp]) -> None:
+        if host_ops and not self.inspecting:
+            self.session.refuse_if_strict(host_ops)
+        self.host_ops += host_ops
+
+    def _runner(self, site: Site, variant: Variant, captured: Captured) -> Any:
+        session = self.session
+        if self.tracing:
+            return partial(Collector.run, captured.trace.graph)
+        if collector := session.collector:
+            if variant.observed is None:
+                for other in list(site.variants.values())[:-2]:  # each holds a folded copy of the weights
+                    other.observed = None
+                variant.observed = session.float_graph(captured, for_integers=True)
+                insert_observers(variant.observed, collector.record)
+            return partial(Collector.run, variant.observed)
+        if variant.compiled is None:
+            variant.compiled, self.fresh = session.compile(self, site, captured), True
+        return variant.compiled

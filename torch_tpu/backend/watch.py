@@ -1,0 +1,54 @@
+"""Notices changed weights on every call, at far less cost than reading them all.
+
+A tensor's version counter misses fused optimisers, writes through `.data` or NumPy, and BatchNorm's statistics. So the
+smaller tensors are also compared whole, and the larger ones at evenly spread samples.
+"""
+
+import operator
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+WHOLE_BYTES = 2**19
+SAMPLES = 61  # a prime, so that samples do not all fall in one column
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_version = operator.attrgetter("_version")
+
+
+class WeightWatch:
+    def __init__(self, weights: Sequence[torch.Tensor]) -> None:
+        self.weights = list(weights)
+        self._versioned = [x for x in weights if not x.is_inference()]
+        self._arrays: list[np.ndarray] = []
+        self._elsewhere: list[torch.Tensor] = []
+        budget = WHOLE_BYTES
+        for x in sorted(weights, key=torch.numel):
+            if not x.numel() or x.element_size() not in _INTEGERS:
+                continue
+            extent = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True)) + 1
+            budget -= extent * x.element_size()
+            step = 1 if budget >= 0 else (extent - 1) // SAMPLES | 1
+            view = x.detach().as_strided(((extent - 1) // step + 1,), (step,)).view(_INTEGERS[x.element_size()])
+            self._arrays.append(view.numpy()) if x.is_cpu else self._elsewhere.append(view)
+        self._state = self._read()
+
+    def _read(self) -> tuple[object, ...]:
+        return (
+            list(map(torch.Tensor.data_ptr, self.weights)),
+            list(map(_version, self._versioned)),
+            list(map(np.ndarray.tobytes, self._arrays)),
+            self._elsewhere
+            and torch.cat([x.to(self._elsewhere[0].device, torch.int64) for x in self._elsewhere])
+            .cpu()
+            .numpy()
+            .tobytes(),
+        )
+
+    def holds(self, weights: Sequence[torch.Tensor]) -> bool:
+        """Whether these are the same tensors, with the same values."""
+        return (
+            len(weights) == len(self.weights)
+            and all(map(operator.is_, weights, self.weights))
+            and self._read() == self._state
+        )

@@ -1,0 +1,54 @@
+"""Puts an observer after every float tensor whose range lowering may need."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import fx
+
+from torch_tpu.frontend.composites import Fused
+from torch_tpu.frontend.graph import Layer, add_call, aten, is_f32, layer_of, op_of, shape_of, with_bodies
+
+# Takes the tensor's layer, its value, the axis of its channels if a weight multiplies them, and whether it is an input.
+Record = Callable[[Layer, torch.Tensor, int | None, bool], None]
+_SAME_VALUES = (aten.reshape, aten.permute, aten.expand, aten.alias)
+
+
+@dataclass(frozen=True, eq=False)
+class Observe:
+    record: Record
+    layer: Layer
+    axis: int | None
+    is_input: bool
+
+    @property
+    def __name__(self) -> str:
+        return "observe"
+
+    def __call__(self, x: torch.Tensor) -> torch.Tensor:
+        self.record(self.layer, x, self.axis, self.is_input)
+        return x
+
+
+def insert_observers(graph: fx.Graph, record: Record) -> None:
+    for part in with_bodies(graph):
+        for node in [node for node in part.nodes if is_observed(node)]:
+            observe = Observe(record, layer_of(node), channel_axis(node), part is graph and node.op == "placeholder")
+            with part.inserting_after(node):
+                observer = add_call(part, observe, {"x": node}, **node.meta)
+            node.replace_all_uses_with(observer, delete_user_cb=lambda user, observer=observer: user is not observer)  # type: ignore[misc]
+
+
+def is_observed(node: fx.Node) -> bool:
+    if not is_f32(node) or node.op == "get_attr" or not node.users or node.meta.get("mask"):
+        return False
+    return op_of(node) not in _SAME_VALUES or channel_axis(node) is not None
+
+
+def channel_axis(node: fx.Node) -> int | None:
+    """The axis that the first convolution or linear layer to read this tensor sums over."""
+    for user in node.users:
+        target = user.target.op if isinstance(user.target, Fused) else user.target
+        if user.kwargs.get("input") is node and target in (aten.convolution.default, aten.linear.default):
+            return 1 if target is aten.convolution.default else len(shape_of(node)) - 1
+    return None

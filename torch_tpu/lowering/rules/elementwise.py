@@ -1,0 +1,177 @@
+"""Arithmetic, comparisons, logic and casts, all with broadcasting."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from torch_tpu.frontend import composites
+from torch_tpu.frontend.graph import aten
+from torch_tpu.ir import ops
+from torch_tpu.ir.tensors import BOOL, DType, TensorType
+from torch_tpu.lowering.builder import Builder, Known, Operand, Unsupported, Value, affine, exact_sum, integer_type
+from torch_tpu.lowering.rules.registry import rule
+from torch_tpu.quant.scales import integer_threshold
+
+
+def _floats(b: Builder, *operands: Operand) -> list[Value]:
+    if not b.is_float:
+        raise Unsupported("on integers is not supported")
+    return b.broadcast(*map(b.floating, operands))
+
+
+def alike(b: Builder, values: list[Value]) -> tuple[list[Value], TensorType]:
+    """Values of the node's kind in one storage, and a type that holds them all."""
+    kinds = [x.tensor.type for x in values]
+    if b.is_float or all(kind == BOOL for kind in kinds):
+        return values, kinds[0]
+    kind = integer_type(min(k.qmin for k in kinds), max(k.qmax for k in kinds))
+    widen = ops.WeightedSum(epilogue=exact_sum([1], 0, kind))
+    return [x if x.tensor.dtype is DType.I32 else b.emit(widen, x, kind=kind) for x in values], kind
+
+
+def _sum(b: Builder, x: Operand, y: Operand, factor: float) -> Value:
+    if b.is_float:
+        return b.emit(ops.WeightedSum(epilogue=affine(1.0, factor)), *_floats(b, x, y))
+    left, right = b.broadcast(x, y)
+    if not {left.tensor.dtype, right.tensor.dtype} & {DType.I32} or left.is_float or right.is_float:
+        raise Unsupported("on booleans is not supported")
+    ends = sorted((right.tensor.type.qmin * int(factor), right.tensor.type.qmax * int(factor)))
+    kind = integer_type(left.tensor.type.qmin + ends[0], left.tensor.type.qmax + ends[1])
+    return b.emit(ops.WeightedSum(epilogue=exact_sum([1, int(factor)], 0, kind)), left, right, kind=kind)
+
+
+@rule(aten.add)
+def add(b: Builder, x: Operand, *, other: Operand, alpha: float) -> Value:
+    """Floats, and 32- or 64-bit integers; alpha rides in the second multiplier."""
+    return _sum(b, x, other, alpha)
+
+
+@rule(aten.sub)
+def sub(b: Builder, x: Operand, *, other: Operand, alpha: float) -> Value:
+    """As add."""
+    return _sum(b, x, other, -alpha)
+
+
+@rule(aten.rsub)
+def rsub(b: Builder, x: Operand, *, other: Operand, alpha: float) -> Value:
+    """As add."""
+    return _sum(b, other, x, -alpha)
+
+
+@rule(aten.mul)
+def mul(b: Builder, x: Operand, *, other: Operand) -> Value:
+    """Floats, one of which may be a boolean or integer tensor."""
+    return b.emit(ops.Mul(epilogue=affine(1.0)), *_floats(b, x, other))
+
+
+@rule(aten.div)
+def div(b: Builder, x: Operand, *, other: Operand) -> Value:
+    """True division only."""
+    if isinstance(other, Known) and other.data.all():
+        return mul(b, x, other=Known(1 / other.data.astype(np.float64)))
+    return b.emit(ops.Div(epilogue=affine(1.0)), *_floats(b, x, other))
+
+
+@rule(composites.Pointwise)
+def pointwise(b: Builder, x: Value, *, steps: tuple[ops.Step, ...]) -> Value:
+    """Any function of one tensor: a formula in float, and a lookup table in integers."""
+    return b.emit(ops.Formula(steps=steps), x)
+
+
+@rule(composites.prelu)
+def prelu(b: Builder, x: Value, *, slope: Operand) -> Value:
+    """One constant slope, or one for each channel."""
+    if not isinstance(slope, Known):
+        raise Unsupported("with a computed slope is not supported")
+    x = b.last(x, 1) if slope.data.size > 1 else x
+    positive = b.emit(ops.Pairwise(function="max"), *b.broadcast(x, 0.0))
+    return b.emit(ops.WeightedSum(epilogue=affine(1 - slope.data, slope.data)), positive, x)
+
+
+def _extremum(b: Builder, x: Operand, *, other: Operand, function: str) -> Value:
+    """Floats, integers and booleans."""
+    values, kind = alike(b, _floats(b, x, other) if b.is_float else b.broadcast(x, other))
+    return b.emit(ops.Pairwise(function=function), *values, kind=kind)
+
+
+def _compare(b: Builder, x: Operand, *, other: Operand, function: str, swap: bool = False) -> Value:
+    """Floats, integers and booleans. An integer program compares floats at 16 bits."""
+    sides = [other, x] if swap else [x, other]
+    if any(isinstance(side, Value) and side.is_float for side in sides):
+        sides = [b.floating(side) for side in sides]
+    for index, side in enumerate(sides):
+        data = side.data if isinstance(side, Known) else side
+        partner = sides[1 - index]
+        if isinstance(partner, Value) and not partner.is_float and np.asarray(data).dtype.kind == "f":
+            sides[index] = Known(integer_threshold(np.asarray(data), function, index))
+    return b.emit(ops.Pairwise(function=function), *b.broadcast(*sides), kind=BOOL)
+
+
+def _truth(b: Builder, x: Operand) -> Operand:
+    if not isinstance(x, Value):
+        return Known(np.asarray(x.data if isinstance(x, Known) else x) != 0)
+    return x if x.tensor.type == BOOL else _compare(b, x, other=0, function="ne")
+
+
+def _logic(b: Builder, x: Operand, *, other: Operand, function: str, bitwise: bool) -> Value:
+    """Booleans; the logical forms take any tensor."""
+    if bitwise and any(side.tensor.type != BOOL for side in b.broadcast(x, other)):
+        raise Unsupported("on integers is not supported")
+    return b.emit(ops.Pairwise(function=function), *b.broadcast(_truth(b, x), _truth(b, other)), kind=BOOL)
+
+
+def _variant(function: Callable[..., Value], op: Any, /, **fixed: Any) -> None:
+    def lower(b: Builder, x: Operand, *, other: Operand) -> Value:
+        return function(b, x, other=other, **fixed)
+
+    lower.__doc__ = function.__doc__
+    rule(op)(lower)
+
+
+_variant(_extremum, aten.maximum, function="max")
+_variant(_extremum, aten.minimum, function="min")
+for _name in ("eq", "ne", "lt", "le"):
+    _variant(_compare, getattr(aten, _name), function=_name)
+_variant(_compare, aten.gt, function="lt", swap=True)
+_variant(_compare, aten.ge, function="le", swap=True)
+for _name, _function in (("and", "min"), ("or", "max"), ("xor", "ne")):
+    _variant(_logic, getattr(aten, f"logical_{_name}"), function=_function, bitwise=False)
+    _variant(_logic, getattr(aten, f"bitwise_{_name}"), function=_function, bitwise=True)
+
+
+@rule(aten.logical_not)
+def logical_not(b: Builder, x: Value) -> Value:
+    """Any tensor."""
+    return _compare(b, x, other=0, function="eq")
+
+
+@rule(aten.bitwise_not)
+def bitwise_not(b: Builder, x: Value) -> Value:
+    """Booleans."""
+    if x.tensor.type != BOOL:
+        raise Unsupported("on integers is not supported")
+    return logical_not(b, x)
+
+
+@rule(aten.where.self)
+def where(b: Builder, condition: Operand, *, self: Operand, other: Operand) -> Value:
+    """Also masked_fill, tril and triu."""
+    branches = map(b.floating, (self, other)) if b.is_float else (self, other)
+    chosen, *values = b.broadcast(_truth(b, condition), *branches)
+    values, kind = alike(b, values)
+    return b.emit(ops.Select(), chosen, *values, kind=kind)
+
+
+@rule(aten._to_copy)
+def cast(b: Builder, x: Value, *, dtype: torch.dtype) -> Value:
+    """Between floats; from integers and booleans to floats or wider integers; from anything to booleans."""
+    if dtype == torch.bool:
+        return b.value(_truth(b, x))
+    if dtype == torch.float32:
+        return b.value(b.floating(x))
+    if x.is_float or x.tensor.type.qmin < torch.iinfo(dtype).min or x.tensor.type.qmax > torch.iinfo(dtype).max:
+        raise Unsupported(f"from {'floats' if x.is_float else 'wider integers'} to {dtype} is not supported")
+    kind = integer_type(x.tensor.type.qmin, x.tensor.type.qmax)
+    return x if x.tensor.dtype is DType.I32 else b.emit(ops.WeightedSum(epilogue=exact_sum([1], 0, kind)), x, kind=kind)

@@ -1,0 +1,91 @@
+"""Sums, extremes, softmax and normalisation."""
+
+import itertools
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from torch_tpu.frontend import composites
+from torch_tpu.frontend.graph import aten
+from torch_tpu.ir import ops
+from torch_tpu.ir.tensors import BOOL, F32
+from torch_tpu.lowering.builder import Builder, Operand, Unsupported, Value, affine, exact_sum, integer_type, natural
+from torch_tpu.lowering.rules.registry import rule
+
+MAX_NORM_LENGTH = 2**18  # a row's sum has 31 bits, and this leaves 12 for each value
+
+
+def reduce(b: Builder, x: Value, mode: str, axes: Iterable[int]) -> Value:
+    """Shrinks `axes` to size 1, with one op for each run of them that the tensor holds side by side."""
+    held = sorted(x.order.index(axis) for axis in axes)
+    for _, run in itertools.groupby(enumerate(held), key=lambda pair: pair[1] - pair[0]):
+        places = tuple(place for _, place in run)
+        shape = tuple(1 if x.order.index(axis) in places else size for axis, size in enumerate(x.shape))
+        kind, count = x.tensor.type, math.prod(x.shape) // math.prod(shape)
+        epilogue: Any = affine(1.0) if mode == "sum" else None
+        if mode.startswith("arg"):
+            kind = integer_type(0, count - 1)
+        elif mode == "sum" and not x.is_float:
+            kind = integer_type(kind.qmin * count, kind.qmax * count)
+            epilogue = exact_sum([1], 0, kind)
+        x = b.emit(ops.Reduce(mode=mode, axes=places, epilogue=epilogue), x, shape=shape, kind=kind)
+    return x
+
+
+def _axes(x: Value, dim: int | Sequence[int] | None) -> list[int]:
+    return [axis % x.rank for axis in ([dim] if isinstance(dim, int) else dim or range(x.rank))]
+
+
+@rule(aten.sum)
+def sum_(b: Builder, x: Value, *, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Value:
+    """Over any axes; floats and booleans."""
+    if x.is_float and not b.is_float:
+        raise Unsupported(f"with dtype={dtype} is not supported")
+    return b.reshape(reduce(b, b.value(b.floating(x)) if b.is_float else x, "sum", _axes(x, dim)), b.shape)
+
+
+@rule(aten.mean)
+def mean(b: Builder, x: Value, *, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Value:
+    """Over any axes."""
+    return b.finish(sum_(b, x, dim=dim, dtype=dtype), math.prod(b.shape) / x.tensor.size)
+
+
+def _extreme(op: Any, mode: str) -> None:
+    @rule(op)
+    def extreme(b: Builder, x: Value, *, dim: Any = None, keepdim: bool = False) -> Value:
+        """Over any axes; `max` and `min` with their indices too."""
+        if op in (aten.any, aten.all):
+            if dim == []:
+                raise Unsupported("over no axes is not supported")
+            if x.tensor.type != BOOL:
+                x = b.emit(ops.Pairwise(function="ne"), *b.broadcast(x, 0.0 if x.is_float else 0), kind=BOOL)
+        if mode.startswith("arg") and dim is None:
+            x = b.arrange(x, natural(x.rank))
+        return b.reshape(reduce(b, x, mode, _axes(x, dim)), b.shape)
+
+
+for _name, _mode in (
+    ("amax", "max"),
+    ("amin", "min"),
+    ("any", "max"),
+    ("all", "min"),
+    *zip(*[("argmax", "argmin")] * 2, strict=True),
+):
+    _extreme(getattr(aten, _name), _mode)
+
+
+@rule(composites.softmax)
+def softmax(b: Builder, x: Value, *, dim: int, keep: Operand | None) -> Value:
+    """Along any axis. A mask before it, added or filled in, becomes a boolean."""
+    inputs = b.broadcast(b.last(x, dim), *([] if keep is None else [keep]))
+    if inputs[0].shape != b.shape:
+        raise Unsupported("with a mask larger than the scores is not supported")
+    return b.emit(ops.Softmax(epilogue=affine(1.0)), *inputs, kind=F32)
+
+
+@rule(composites.normalise)
+def normalise(b: Builder, x: Value, *, dim: int, centre: bool, eps: float) -> Value:
+    """LayerNorm, RMSNorm, GroupNorm, InstanceNorm and L2 normalisation, also when spelt out; up to 262,144 values a row."""
+    if x.shape[dim] > MAX_NORM_LENGTH:
+        raise Unsupported(f"over {x.shape[dim]:,} values is past the limit of {MAX_NORM_LENGTH:,}")
+    return b.emit(ops.Norm(centre=centre, eps=eps, epilogue=affine(1.0)), b.last(x, dim))

@@ -1,0 +1,71 @@
+"""Resizing, one axis at a time. The taps are measured by running the ATen op on probes, so they are eager's own."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from torch_tpu.frontend.graph import aten
+from torch_tpu.lowering.builder import Builder, Unsupported, Value
+from torch_tpu.lowering.rules.movement import resample
+from torch_tpu.lowering.rules.registry import rule
+
+Probe = Callable[[torch.Tensor], np.ndarray]
+
+
+def _nearest_taps(probe: Probe, size: int, _: int) -> tuple[np.ndarray, None]:
+    at = torch.arange(size)
+    high, low = probe(torch.stack([at >> 12, at & 4095]).float()).astype(np.int64)
+    return (high << 12 | low)[:, None], None
+
+
+def _weighted_taps(probe: Probe, size: int, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """Each comb marks every n-th input. No window is wider than n, so an output sees at most one tooth of each."""
+    period = min(size, 4 * -(-size // count) + 4)
+    at = torch.arange(size)
+    combs = (at % period == torch.arange(period)[:, None]).double()
+    weights, moments = probe(combs).T, probe(combs * at).T
+    used = np.abs(weights) > 1e-9
+    indices = np.rint(moments / np.where(used, weights, 1)).astype(np.int64)
+    best = np.argsort(~used, axis=1, kind="stable")[:, : used.sum(1).max()]
+    used, indices, weights = (np.take_along_axis(array, best, 1) for array in (used, indices, weights))
+    return np.where(used, indices, indices[:, :1]), np.where(used, weights, 0)
+
+
+def _register(name: str, taps: Callable[[Probe, int, int], Any]) -> None:
+    op = getattr(aten, name).default
+
+    @rule(op)
+    def resize(b: Builder, x: Value, *, output_size: Sequence[int], **options: Any) -> Value:
+        """Any size or scale factor; align_corners both ways."""
+        if not x.is_float and taps is not _nearest_taps:
+            raise Unsupported("on integers is not supported")
+        scales = [key for key in options if key.startswith("scales")]
+        unchanged = tuple(output_size) == x.shape[2:]
+        for index, count in enumerate(output_size):
+            axis = 2 + index
+            # Other axes keep a size of 1, or go from 1 to 2 where ATen would skip a resize that changes no size.
+            sizes = [
+                count if i == index else 1 if unchanged or count != x.shape[axis] else 2
+                for i in range(len(output_size))
+            ]
+            own = {key: value if key not in scales or key == scales[index] else None for key, value in options.items()}
+
+            def probe(rows: torch.Tensor, index: int = index, sizes: Any = sizes, own: Any = own) -> np.ndarray:
+                shaped = rows.view(len(rows), 1, *(-1 if i == index else 1 for i in range(len(sizes))))
+                return (
+                    op(shaped, sizes, **own).movedim(2 + index, -1).reshape(len(rows), -1, sizes[index])[:, 0].numpy()
+                )
+
+            x = resample(b, x, axis, *taps(probe, x.shape[axis], count))
+        return x
+
+
+for _spatial in (1, 2, 3):
+    _register(f"upsample_nearest{_spatial}d", _nearest_taps)
+    _register(f"_upsample_nearest_exact{_spatial}d", _nearest_taps)
+for _name in ("linear1d", "bilinear2d", "trilinear3d", "bicubic2d"):
+    _register(f"upsample_{_name}", _weighted_taps)
+for _name in ("bilinear2d", "bicubic2d"):
+    _register(f"_upsample_{_name}_aa", _weighted_taps)

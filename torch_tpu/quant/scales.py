@@ -1,0 +1,73 @@
+"""From real ranges to tensor types. Every scale is finite and positive."""
+
+import math
+
+import numpy as np
+
+from torch_tpu.ir.tensors import DType, TensorType
+
+SCHEMES = ("asymmetric", "symmetric", "power_of_two")
+WIDE_BITS = 24  # of an I32 intermediate: as fine as f32, and leaves room for sums
+_LEAST_RANGE = 1e-30
+
+
+def power_of_two(scale: np.ndarray) -> np.ndarray:
+    """The least power of two that is no smaller."""
+    fraction, exponent = np.frexp(scale)
+    return np.ldexp(1.0, exponent - (fraction == 0.5))
+
+
+def _scale(span: float, steps: int, dyadic: bool) -> float:
+    scale = (span if span > _LEAST_RANGE else 1.0) / steps
+    return float(np.float32(power_of_two(np.array(scale)) if dyadic else scale))
+
+
+def narrow_type(low: float, high: float, scheme: str) -> TensorType:
+    """Eight bits over [low, high], which holds zero. In the symmetric schemes a tensor that is never negative is unsigned."""
+    if scheme == "asymmetric":
+        scale = _scale(high - low, 255, False)
+        return TensorType(DType.U8, scale, min(round(-low / scale), 255), 0, 255)
+    scale = _scale(max(-low, high), 127 if low < 0 else 255, scheme == "power_of_two")
+    return TensorType(DType.U8, scale, 128 if low < 0 else 0, 0, 255)
+
+
+def fine_type(magnitude: float, dyadic: bool, qmax: int = 32767) -> TensorType:
+    """Sixteen bits, symmetric."""
+    return TensorType(DType.I16, _scale(magnitude, qmax, dyadic), 0, -qmax, qmax)
+
+
+def wide_type(magnitude: float) -> TensorType:
+    """For a value between trained quantisers. The scale is a power of two, so such grids pass through it exactly."""
+    return TensorType(DType.I32, _scale(magnitude, 2**WIDE_BITS, True), 0, -(2**WIDE_BITS), 2**WIDE_BITS)
+
+
+def real_range(kind: TensorType) -> tuple[float, float]:
+    scale = float(np.max(kind.scale))
+    return (kind.qmin - kind.zero_point) * scale, (kind.qmax - kind.zero_point) * scale
+
+
+def stored(real: np.ndarray, kind: TensorType) -> np.ndarray:
+    """Real values in a type, saturating."""
+    with np.errstate(all="ignore"):
+        if kind.dtype.is_float:
+            return real.astype(kind.dtype.numpy, copy=False)
+        steps = np.rint(real / np.asarray(kind.scale, np.result_type(real, np.float32)))
+        return np.clip(np.nan_to_num(steps, copy=False) + kind.zero_point, kind.qmin, kind.qmax).astype(
+            kind.dtype.numpy
+        )
+
+
+def integer_threshold(real: np.ndarray, function: str, side: int) -> np.ndarray:
+    """The integer that compares with any other integer as `real` does, when it stands on `side` (0 is the left)."""
+    limit = 2**31 - 1
+    if function in ("eq", "ne"):
+        return np.where(np.abs(real - np.rint(real)) < 1e-3, np.clip(np.rint(real), -limit, limit), limit).astype(
+            np.int64
+        )
+    up = (function == "lt") == (side == 1)
+    never = -limit if side == 1 else limit
+    return np.clip(np.nan_to_num(np.ceil(real) if up else np.floor(real), nan=never), -limit, limit).astype(np.int64)
+
+
+def magnitude_of(low: float, high: float) -> float:
+    return max(abs(low), abs(high)) if not math.isnan(low + high) else math.inf

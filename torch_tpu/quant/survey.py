@@ -1,0 +1,171 @@
+"""A first pass over the float op graph: each op's precision, and what is known of each tensor."""
+
+import math
+from collections import defaultdict
+
+from torch_tpu.frontend.graph import Layer
+from torch_tpu.ir import ops
+from torch_tpu.ir.errors import TpuError
+from torch_tpu.ir.graph import Scan
+from torch_tpu.ir.tensors import BOOL, Tensor, TensorType
+from torch_tpu.quant.bounds import Interval, float_inputs, interval_of, passes_values, unsaturated, worst_case
+from torch_tpu.quant.float_graph import FloatGraph, Pin
+from torch_tpu.quant.observer import Channels
+from torch_tpu.quant.policy import FLOATS, Policy
+from torch_tpu.quant.scales import magnitude_of, real_range
+from torch_tpu.quant.table import Entry
+
+_FINE_ENOUGH = 256  # the greatest magnitude at which 16 bits still serve an exponential or a table
+
+
+class Survey:
+    """In a model with trained quantisers, a tensor is `carried` if it follows from them and trained weights alone.
+
+    It then needs no calibration. The value is True if its worst case is close enough to fit 16 bits.
+    """
+
+    def __init__(self, source: FloatGraph, policy: Policy) -> None:
+        self.notes, self.policy = source.notes, policy
+        self.ops = list(source.graph.walk())
+        self.trained = any(isinstance(op, Pin) for op in self.ops)
+        self.producer = {y: op for op in self.ops for y in op.outputs}
+        self.users: dict[Tensor, list[ops.Op]] = defaultdict(list)
+        self.pinned: dict[Tensor, TensorType] = {}
+        self.carried: dict[Tensor, bool] = {}
+        self.intervals: dict[Tensor, Interval] = {}
+        self.entries: dict[Tensor, Entry] = {}
+        self.precision: dict[ops.Op, str] = {}
+        scans = [op for op in self.ops if isinstance(op, Scan)]
+        self._recurrent = {op for scan in scans for op in (scan, *scan.body.ops)}
+        for graph in (source.graph, *(scan.body for scan in scans)):
+            for port in graph.inputs:
+                self._look_up(port.tensor)
+        for op in self.ops:
+            self._visit(op)
+
+    def layer(self, x: Tensor) -> Layer:
+        return self.notes.layers[x]
+
+    def entry(self, x: Tensor) -> Entry:
+        """The tensor's calibration, or an error that says why there is none."""
+        entry, layer = self.entries.get(x), self.layer(x)
+        if entry is None and self.policy.calibration is None:
+            raise TpuError(
+                f"{layer}: an integer precision needs the range of this tensor, and the model is not calibrated. "
+                "Run it inside `with torch_tpu.calibrate(compiled):`, or pass options={'calibration': table}."
+            )
+        if entry is None:
+            raise TpuError(
+                f"{layer}: calibration never reached this layer. Calibrate with inputs that take this branch too; "
+                "or, if the table comes from another model, calibrate this one."
+            )
+        if entry.seen.infinite:
+            raise TpuError(
+                f"{layer}: this tensor held infinity in calibration, which no integer can stand for. "
+                f"Clamp it, or keep it and its readers in float, as with overrides={{{layer.name!r}: 'f32'}}."
+            )
+        return entry
+
+    def derived(self, x: Tensor) -> bool:
+        """Whether the tensor's range comes from its inputs' ranges, because calibration has no name for it."""
+        origin = self.notes.origins.get(x)
+        return x not in self.entries and not (origin and origin.required) and math.isfinite(self.magnitude(x))
+
+    def magnitude(self, x: Tensor) -> float:
+        return magnitude_of(*interval_of(x, self.intervals))
+
+    def channels(self, x: Tensor) -> Channels | None:
+        table = self.policy.calibration
+        entry = table and table.entries.get(self.notes.channel_keys.get(x, ""))
+        channels = entry.seen.channels if entry else None
+        if channels and len(channels.total) != x.shape[-1]:
+            raise TpuError(
+                f"{self.layer(x)}: the table has {len(channels.total)} channels here and the model {x.shape[-1]}, "
+                "so the table comes from another model. Calibrate this one."
+            )
+        return channels
+
+    def _look_up(self, x: Tensor) -> None:
+        origin, table = self.notes.origins.get(x), self.policy.calibration
+        entry = table.entries.get(origin.layer.key) if origin and table else None
+        if (
+            origin
+            and entry
+            and (not origin.layer.site or not entry.seen.sites or origin.layer.site in entry.seen.sites)
+        ):
+            self.entries[x] = entry
+            self.intervals[x] = entry.seen.minimum, entry.seen.maximum
+
+    def _visit(self, op: ops.Op) -> None:
+        for x in dict.fromkeys(op.inputs):
+            self.users[x].append(op)
+        values = [x for x in float_inputs(op) if x.data is None]
+        for y in op.outputs:
+            self._look_up(y)
+        y = op.output
+        carried = self._carries(op, values)
+        self.precision[op] = self._precision(op, carried is not None)
+        if not y.dtype.is_float or isinstance(op, Scan):
+            return
+        if carried is not None:
+            self.carried[y] = carried
+        if isinstance(op, Pin):
+            self.pinned[y] = op.type
+        elif passes_values(op) and (kind := self._shared_pin(op, values)):
+            self.pinned[y] = kind
+        origin = self.notes.origins.get(y)
+        if y not in self.entries and passes_values(op) and len(values) == len(float_inputs(op)) == 1:
+            if values[0] in self.entries:
+                self.entries[y] = self.entries[values[0]]
+        elif y not in self.entries and carried is None and origin and origin.required:
+            return
+        if carried is not None or y not in self.intervals:
+            self.intervals[y] = worst_case(op, self.intervals)
+
+    def _shared_pin(self, op: ops.Op, values: list[Tensor]) -> TensorType | None:
+        kinds = {self.pinned.get(x) for x in values}
+        if len(kinds) != 1 or (kind := kinds.pop()) is None or (kind.per_channel and not keeps_channels(op)):
+            return None
+        low, high = real_range(kind)
+        zeros = all(x.data is None or (not x.data.any() and low <= 0 <= high) for x in float_inputs(op))
+        return kind if zeros else None
+
+    def _carries(self, op: ops.Op, values: list[Tensor]) -> bool | None:
+        if isinstance(op, Pin):
+            return True
+        if not self.trained or isinstance(op, Scan | ops.Div) or not all(x in self.carried for x in values):
+            return None
+        if not values:
+            trained_table = isinstance(op, ops.Gather) and op.inputs[0] in self.notes.weight_steps
+            return True if trained_table or op.inputs[0].type == BOOL else None
+        tight = all(self.carried[x] for x in values)
+        if isinstance(op, ops.Conv | ops.MatMul):
+            return False if tight and (isinstance(op, ops.MatMul) or op.weight in self.notes.weight_steps) else None
+        if isinstance(op, ops.Formula | ops.Softmax):
+            matters = unsaturated([op], self.intervals[values[0]], 65536)
+            finite = math.isfinite(magnitude_of(*worst_case(op, self.intervals)))
+            return True if finite and (tight or magnitude_of(*matters) <= _FINE_ENOUGH) else None
+        return tight if tight or not isinstance(op, ops.Mul | ops.Norm) else None
+
+    def _precision(self, op: ops.Op, carried: bool) -> str:
+        policy, offered = self.policy, self.policy.target.precisions
+        if op.output in self.notes.exact and "f32" in offered:
+            return "f32"
+        precision = policy.override(self.layer(op.output)) or policy.precision
+        if precision == "auto":
+            integers = [name for name in ("int8", "int16", "w4a8") if name in offered]
+            floats = [name for name in FLOATS if name in offered]
+            ready = carried or policy.calibration is not None
+            precision = (integers + floats if ready else floats + integers)[0]
+        # An error in a recurrent state feeds back at every step, so states keep 16 bits.
+        return "int16" if op in self._recurrent and precision == "int8" and "int16" in offered else precision
+
+
+def keeps_channels(op: ops.Op) -> bool:
+    """Whether an op that passes values on leaves each in its channel."""
+    last = len(op.output.shape) - 1
+    if any(x.shape[-1] != op.output.shape[-1] for x in float_inputs(op)):
+        return False
+    if isinstance(op, ops.Strided):
+        return (op.order[-1], op.starts[-1], op.steps[-1]) == (last, 0, 1)
+    return not isinstance(op, ops.Gather) and not (isinstance(op, ops.Resample) and op.axis == last)
