@@ -6,6 +6,7 @@ import math
 import numpy as np
 
 from torch_tpu.device_sim import reference
+from torch_tpu.device_sim.codegen.isa import EMULATED, PATHS, native_paths
 from torch_tpu.device_sim.device import Device
 from torch_tpu.ir.commands import DDR, Compute, Dma, View
 from torch_tpu.ir.executable import Constant, Executable, Stats
@@ -13,6 +14,7 @@ from torch_tpu.ir.packing import parameter_layout
 from torch_tpu.ir.target import Target
 
 LOCAL = 1
+EVERY_PATH = [name if name in native_paths() else name + EMULATED for name in PATHS]
 
 
 class _Bump:

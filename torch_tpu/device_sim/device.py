@@ -2,7 +2,7 @@
 
 import ctypes
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -27,7 +27,7 @@ _MOST_IDLE_WORKSPACES = 4
 
 
 class Trace(NamedTuple):
-    """A run's results, DDR as the run left it, and the host's seconds for each command, summed over threads and rounds."""
+    """A run's results, DDR as it was left, and the host's seconds for each command, summed over threads and rounds."""
 
     outputs: list[np.ndarray]
     ddr: np.ndarray
@@ -158,7 +158,7 @@ class Device:
         return op.index_error()
 
 
-def _help(run: "ctypes._CFuncPtr", frame: ctypes.Array, state: ctypes.Array, thread: int, *alive: object) -> None:
+def _help(run: Callable[..., int], frame: ctypes.Array, state: ctypes.Array, thread: int, *alive: object) -> None:
     run(frame, state, thread, loop.CANCELLED)
 
 

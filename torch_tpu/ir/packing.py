@@ -1,6 +1,6 @@
 """The device's layout of an op's parameters: its weights, per-channel epilogue and tables. The same on every host.
 
-All values are little-endian. Each section below is filled with zeros to a multiple of 16 bytes, and so are unused lanes.
+All values are little-endian. Zeros fill unused lanes, and each section below up to a multiple of 16 bytes.
 
 An *epilogue section* serves `lanes` channels:
 

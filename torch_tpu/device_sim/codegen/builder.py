@@ -22,7 +22,7 @@ from torch_tpu.device_sim.codegen.values import (
     vector,
 )
 
-ARGUMENTS = 6
+ARGUMENTS = 7
 WORD = 8
 
 Word: TypeAlias = Any  # a field of a record: an int where the record is written, and a Value where a kernel reads it
@@ -30,9 +30,9 @@ Record = TypeVar("Record", bound=tuple)
 
 
 class Builder:
-    """Every kernel takes six 64-bit integers and returns one, which is 0 unless it found a fault. Addresses are integers.
+    """Every kernel takes up to ARGUMENTS 64-bit integers, and returns one: 0 unless it found a fault.
 
-    `for i in k.range(...)` runs its body once in Python, and so emits a loop.
+    Addresses are integers. `for i in k.range(...)` runs its body once in Python, and so emits a loop.
     """
 
     def __init__(self, isa: Isa, name: str) -> None:

@@ -99,7 +99,8 @@ def _optimised(emit: Emitter, isa: Isa, choices: tuple[Hashable, ...]) -> Any:
 def _machine(isa: Isa) -> Any:
     _initialise()
     target = llvm.Target.from_triple(isa.triple or llvm.get_process_triple())
-    features = ",".join(f"+{feature}" for feature in isa.features)
+    tuning = ["fast-dpwssd"] * ("avx512vnni" in isa.features)  # or LLVM splits that instruction in two
+    features = ",".join(f"+{feature}" for feature in (*isa.features, *tuning))
     return target.create_target_machine(features=features, opt=2, reloc="pic", codemodel="small")
 
 

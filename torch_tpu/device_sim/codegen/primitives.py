@@ -1,7 +1,5 @@
 """The few vector operations in which the CPU paths differ."""
 
-from collections.abc import Callable
-
 import llvmlite.binding as llvm
 from llvmlite import ir
 
@@ -12,9 +10,18 @@ from torch_tpu.device_sim.codegen.values import I8, I16, I32, I64, LANES, Value,
 def dot_pairs(k: Builder, total: Value, a: Value, b: Value) -> Value:
     """Adds to each 32-bit lane the products of its two signed halves in `a` and in `b`."""
     if not k.isa.register_bits:
-        return total + (a << 16 >> 16) * (b << 16 >> 16) + (a >> 16) * (b >> 16)
-    name = "llvm.x86.avx2.pmadd.wd" if k.isa.register_bits == 256 else "llvm.x86.avx512.pmaddw.d.512"
-    return total + _by_register(k, lambda x, y: k.call(name, x.type, x.view(I16), y.view(I16)), a, b)
+        a0, a1, b0, b1 = (x.view(I16).pick(range(first, 2 * LANES, 2)).to(I32) for x in (a, b) for first in (0, 1))
+        return total + (a0 * b0 + a1 * b1)
+    if k.isa.register_bits == 512:
+        return total + k.call("llvm.x86.avx512.pmaddw.d.512", total.type, a.view(I16), b.view(I16))
+    half, registers = vector(I32, LANES // 2), (range(LANES // 2), range(LANES // 2, LANES))
+    products = [k.call("llvm.x86.avx2.pmadd.wd", half, a.pick(r).view(I16), b.pick(r).view(I16)) for r in registers]
+    # Two products and then two sums keep more of the CPU's pipes busy than the order that LLVM would choose.
+    signature = ir.FunctionType(ir.LiteralStructType([half] * 2), [half] * 4)
+    operands = [x.ir for x in (*map(total.pick, registers), *products)]
+    sums = k.code.asm(signature, "vpaddd $4, $0, $0; vpaddd $5, $1, $1", "=&x,=&x,0,1,x,x", operands, side_effect=True)
+    low, high = (Value(k.code, k.code.extract_value(sums, index)) for index in (0, 1))
+    return low.pick(range(LANES), high)
 
 
 def dot_quads(k: Builder, total: Value, unsigned: Value, signed: Value) -> Value:
@@ -25,6 +32,16 @@ def dot_quads(k: Builder, total: Value, unsigned: Value, signed: Value) -> Value
         return total
     element = I8 if llvm.llvm_version_info[0] >= 22 else I32  # the intrinsic's signature changed
     return k.call("llvm.x86.avx512.vpdpbusd.512", total.type, total, unsigned.view(element), signed.view(element))
+
+
+# Interleaving two vectors of 16-bit values is quickest within each 128 bits, which gives lanes in this order.
+# The order is its own inverse.
+PAIRED_ORDER = (0, 1, 2, 3, 8, 9, 10, 11, 4, 5, 6, 7, 12, 13, 14, 15)
+
+
+def paired(a: Value, b: Value) -> Value:
+    """32-bit lanes that each hold a 16-bit lane of `a` and one of `b`, in PAIRED_ORDER."""
+    return a.pick((lane + side for lane in PAIRED_ORDER for side in (0, LANES)), b).view(I32)
 
 
 def halves(x: Value) -> tuple[Value, Value]:
@@ -41,12 +58,3 @@ def pause(k: Builder) -> None:
     """Tells the CPU that this is a spin loop."""
     if k.isa.features:
         k.call("llvm.x86.sse2.pause", ir.VoidType())
-
-
-def _by_register(k: Builder, operation: Callable[..., Value], *operands: Value) -> Value:
-    if k.isa.register_bits == 32 * LANES:
-        return operation(*operands)
-    half = LANES // 2
-    low, high = (operation(*(x.pick(range(start, start + half)) for x in operands)) for start in (0, half))
-    assert low.type == vector(I32, half)
-    return low.pick(range(LANES), high)

@@ -65,7 +65,7 @@ def port_conversion(port: Port, isa: Isa, incoming: bool) -> Conversion:
 def convert(k: Builder, source: DType, target: DType, incoming: bool) -> None:
     """An `incoming` source is the user's: it has no slack, and NaN or an integer out of range is a fault."""
     call = Call(k)
-    limits, walk, refused = call.take(Range), Walk(k, call, 3), k.variable(0, vector(I1))
+    limits, walk, refused = call.take(Range), Walk(k, call, [None] * 3), k.variable(0, vector(I1))
     for block in walk.blocks():
         for spot in walk.spots(block):
             wide = source.itemsize > 2 or not target.is_float

@@ -11,7 +11,7 @@ from torch_tpu.device_sim.codegen.values import I8, I16, I32, I64, LANES, Value,
 from torch_tpu.device_sim.kernels.epilogue import Ending, Epilogue, Form
 from torch_tpu.device_sim.kernels.launch import LOCAL, Call, Launch, Launcher, local
 from torch_tpu.device_sim.kernels.storage import decode, encode, extreme, is_wide, stored_type, working_type
-from torch_tpu.device_sim.kernels.walk import Spot, Walk, walk_record
+from torch_tpu.device_sim.kernels.walk import Spot, Walk, column_strides, walk_record
 from torch_tpu.ir import ops
 from torch_tpu.ir.commands import Compute
 from torch_tpu.ir.tensors import DType
@@ -19,25 +19,34 @@ from torch_tpu.ir.tensors import DType
 _COMPARISONS = {"eq": Value.equals, "ne": Value.differs, "lt": operator.lt, "le": operator.le}
 
 
-def elementwise_launch(code: int, words: Sequence[int], command: Compute, cycles: float, fixed: int = 0) -> Launch:
+def elementwise_launch(code: int, words: Sequence[int], command: Compute, cycles: float) -> Launch:
     """A launch that walks the command's inputs and output, at about `cycles` for each element."""
-    walk = walk_record(command.output.shape, [*map(local, command.inputs), local(command.output)], fixed=fixed)
-    return Launch(code, [*words, *walk], int(cycles * math.prod(command.output.shape)))
+    return Launch(code, [*words, *_walk(command)], int(cycles * math.prod(command.output.shape)))
+
+
+def _walk(command: Compute, fixed: int = 0) -> list[int]:
+    return walk_record(command.output.shape, [*map(local, command.inputs), local(command.output)], fixed=fixed)
 
 
 def arithmetic_launcher(op: ops.WeightedSum | ops.Mul | ops.Div, isa: Isa) -> Launcher:
     epilogue = Epilogue(op, is_wide(*(x.type for x in op.inputs)))
     dtypes = tuple(x.dtype for x in op.inputs)
-    code = kernel(arithmetic, isa, op.kind, dtypes, epilogue.form, epilogue.per_channel)
     words = [op.lshift if isinstance(op, ops.Div) else 0, *(x.type.zero_point for x in op.inputs)]
-    cycles, fixed = 8 if isinstance(op, ops.Div) else 1, int(epilogue.per_channel)
-    return lambda command: elementwise_launch(code, [*epilogue.record(command), *words], command, cycles, fixed)
+    sizes, cycles = [x.dtype.itemsize for x in (*op.inputs, op.output)], 8 if isinstance(op, ops.Div) else 1
+
+    def launch(command: Compute) -> Launch:
+        walk = _walk(command, fixed=epilogue.per_channel)
+        dense = column_strides(walk, len(sizes)) == sizes
+        code = kernel(arithmetic, isa, op.kind, dtypes, epilogue.form, epilogue.per_channel, dense)
+        return Launch(code, [*epilogue.record(command), *words, *walk], cycles * math.prod(command.output.shape))
+
+    return launch
 
 
-def arithmetic(k: Builder, kind: str, dtypes: tuple[DType, ...], form: Form, per_channel: bool) -> None:
+def arithmetic(k: Builder, kind: str, dtypes: tuple[DType, ...], form: Form, per_channel: bool, dense: bool) -> None:
     call = Call(k)
     ending, (lshift, *zero_points) = call.take(Ending), call.words(1 + len(dtypes))
-    walk = Walk(k, call, len(dtypes) + 1)
+    walk = Walk(k, call, [dtype.itemsize if dense else None for dtype in (*dtypes, form.output)])
 
     def terms(spot: Spot) -> list[Value]:
         values = [spot.load(index, dtype, form.term_type) for index, dtype in enumerate(dtypes)]
@@ -66,7 +75,7 @@ def pairwise_launcher(op: ops.Pairwise, isa: Isa) -> Launcher:
 
 def pairwise(k: Builder, function: str, dtypes: tuple[DType, ...], wide: bool) -> None:
     call = Call(k)
-    zero_points, walk = call.words(2), Walk(k, call, 3)
+    zero_points, walk = call.words(2), Walk(k, call, [None] * 3)
     for block in walk.blocks():
         for spot in walk.spots(block):
             a, b = (spot.load(index, dtype, working_type(dtype, wide)) for index, dtype in enumerate(dtypes))
@@ -84,7 +93,7 @@ def select_launcher(op: ops.Select, isa: Isa) -> Launcher:
 
 
 def select(k: Builder, dtype: DType) -> None:
-    walk = Walk(k, Call(k), 4)
+    walk = Walk(k, Call(k), [None] * 4)
     for block in walk.blocks():
         for spot in walk.spots(block):
             spot.store(spot.raw(0, I8).differs(0).select(*(spot.raw(index, stored_type(dtype)) for index in (1, 2))))
@@ -99,7 +108,7 @@ def lookup_launcher(op: ops.Lookup, isa: Isa) -> Launcher:
 def lookup(k: Builder, source: DType, target: DType) -> None:
     call = Call(k)
     offset, fraction_bits = call.words(2)
-    table, walk, entry = call.resolve(LOCAL, offset), Walk(k, call, 2), stored_type(target)
+    table, walk, entry = call.resolve(LOCAL, offset), Walk(k, call, [None] * 2), stored_type(target)
     for block in walk.blocks():
         for spot in walk.spots(block):
             if source is DType.U8:

@@ -6,13 +6,13 @@ from typing import NamedTuple
 import numpy as np
 
 from torch_tpu.device_sim.codegen.builder import WORD, Builder, Reader, Word
-from torch_tpu.device_sim.codegen.primitives import halves, multiply_low
+from torch_tpu.device_sim.codegen.primitives import PAIRED_ORDER, dot_pairs, halves, multiply_low, paired
 from torch_tpu.device_sim.codegen.values import F32, I8, I16, I32, I64, LANES, Type, Value, bits_of, vector
 from torch_tpu.device_sim.kernels.launch import HOST, LOCAL, address_of, with_slack
 from torch_tpu.device_sim.kernels.storage import INT32_MAX, encode, float_bits, from_bits, store_strided
 from torch_tpu.ir.commands import Compute
 from torch_tpu.ir.epilogue import Affine, Requant
-from torch_tpu.ir.ops import Conv, Op
+from torch_tpu.ir.ops import Conv, Op, WeightedSum
 from torch_tpu.ir.packing import PANEL, epilogue_bytes, pack_epilogue, panel_layout
 from torch_tpu.ir.tensors import DType
 
@@ -26,10 +26,11 @@ class Form(NamedTuple):
     wide: bool = False  # integer terms need 64 bits
     rounding: str = ""
     narrow: bool = False  # total >> min(rshift, 32) fits 32 bits, so only the products need 64
+    bytes: bool = False  # narrower still: terms are centred bytes, and total >> 16 fits 32 bits
 
     @property
     def term_type(self) -> Type:
-        return F32 if self.real else I64 if self.wide else I32
+        return F32 if self.real else I64 if self.wide else I16 if self.bytes else I32
 
 
 class Ending(NamedTuple):
@@ -82,14 +83,16 @@ def _integer_form(op: Op, end: Requant, wide: bool) -> Form:
     total = sum(products, np.abs(end.offset, dtype=np.float64)) + np.exp2(end.rshift - 1.0)
     fits = (total / np.exp2(np.minimum(end.rshift, 32))).max() + abs(out.zero_point) < INT32_MAX - 2
     narrow = bool(fits) and end.rounding != "double" and out.dtype is not DType.I64
-    return Form(op.terms, out.dtype, False, wide, end.rounding, narrow)
+    small = isinstance(op, WeightedSum) and all(x.dtype is DType.U8 for x in op.inputs) and end.rounding == "half_up"
+    splits = end.rshift.min() >= 16 and total.max() < 2.0**46 and end.multiplier.max() < 2**31 - 2**15
+    return Form(op.terms, out.dtype, False, wide, end.rounding, narrow, bool(narrow and small and splits))
 
 
 class Finisher:
     """Loads one epilogue section, and then turns terms into stored bits."""
 
     def __init__(self, k: Builder, form: Form, ending: Ending, section: Value) -> None:
-        self._form, self._ending = form, ending
+        self._k, self._form, self._ending = k, form, ending
         lanes, kind = ending.lanes, vector(F32 if form.real else I32)
         factors = section + lanes * (4 if form.real else 8)
         self._offset = k.load(section, vector(F32 if form.real else I64))
@@ -106,10 +109,22 @@ class Finisher:
         if not form.narrow:
             result = _shift_round(self._total(terms), self._rshift.to(I64), form.rounding)
             return encode(result.intrinsic("sadd.sat", ending.zero_point).clamp(ending.low, ending.high), form.output)
-        result = self._narrow(terms) + ending.zero_point
-        if form.output.itemsize <= 2:
-            result = result.clamp(-(2**15), 2**15 - 1).to(I16)  # one packing instruction, which halves the rest
-        return encode(result.clamp(ending.low, ending.high), form.output)
+        result = self._from_bytes(terms) if form.bytes else self._narrow(terms)
+        if form.output.itemsize == 1:
+            stored = _saturate(result).intrinsic("sadd.sat", ending.zero_point).clamp(0, 255).to(I8)
+            return stored.intrinsic("umax", ending.low).intrinsic("umin", ending.high)
+        result = result + ending.zero_point
+        return (_saturate(result) if form.output is DType.I16 else result).clamp(ending.low, ending.high)
+
+    def _from_bytes(self, terms: Sequence[Value]) -> Value:
+        """Splits the total at bit 16, so that each half is one 32-bit dot product of pairs."""
+        k, offset = self._k, self._offset + (1 << self._rshift.to(I64) - 1)
+        lows = [factor.to(I16) for factor in self._factors]
+        highs = [(factor - low >> 16).to(I16) for factor, low in zip(self._factors, lows, strict=True)]
+        x, low, high = (paired(*(*pair, pair[0].like(0))[:2]) for pair in (terms, lows, highs))
+        below = dot_pairs(k, (offset & 0xFFFF).to(I32).pick(PAIRED_ORDER), x, low)
+        above = dot_pairs(k, (offset >> 16).to(I32).pick(PAIRED_ORDER), x, high)
+        return (above + (below >> 16) >> (self._rshift - 16 & 31).pick(PAIRED_ORDER)).pick(PAIRED_ORDER)
 
     def _real(self, terms: Sequence[Value]) -> Value:
         if not self._form.real:
@@ -140,7 +155,12 @@ class Finisher:
                 total = total + half - _tie_goes_down(total, rshift, self._form.rounding)
             totals.append(total)
         first = self._rshift.min(32)
-        return shifted_halves(*totals, first) >> self._rshift - first
+        return shifted_halves(totals[0], totals[1], first) >> self._rshift - first
+
+
+def _saturate(x: Value) -> Value:
+    """To 16 bits: one packing instruction, which halves the work after it."""
+    return x.clamp(-(2**15), 2**15 - 1).to(I16)
 
 
 def shifted_halves(even: Value, odd: Value, rshift: Value) -> Value:
@@ -165,9 +185,8 @@ def _shift_round(total: Value, rshift: Value, rounding: str) -> Value:
 
 def finish_rows(k: Builder, form: Form) -> None:
     """Finishes `rows` vectors at `sums`, and stores `count` lanes of each at `column` bytes past its target."""
-    sums, targets, rows, column, count, section = k.arguments
-    reader = Reader(k, section)
-    finish = Finisher(k, form, reader.take(Ending), reader.words(1)[0])
+    sums, targets, rows, column, count, section, ending = k.arguments
+    finish = Finisher(k, form, Reader(k, ending).take(Ending), section)
     kind = vector(form.term_type)
     for row in k.range(rows):
         result = finish(k.load(sums + row * (bits_of(kind) // 8), kind))

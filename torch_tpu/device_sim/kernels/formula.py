@@ -120,7 +120,7 @@ def formula(k: Builder, source: DType, target: DType) -> None:
         step = Reader(k, address).take(Instruction)
         k.store(results + step.result, from_bits(step.first).splat())
     end = call.address = program + program_bytes
-    walk = Walk(k, call, 2)
+    walk = Walk(k, call, [None] * 2)
     for block in walk.blocks():
         for spot in walk.spots(block):
             k.store(results, spot.load(0, source, F32))

@@ -1,7 +1,7 @@
 """What the command loop runs: a kernel and its record.
 
-A launched kernel takes (record, bases, scratch, part, parts, round). It does share `part` of `parts` of the work, and may
-use `scratch` as it likes. An address in a record is a region and an offset; `bases` holds where each region starts.
+A launched kernel takes (record, bases, scratch, part, parts, round). It does share `part` of `parts` of the work, and
+may use `scratch` as it likes. An address in a record is a region and an offset; `bases` holds where each region starts.
 Kernels may read up to SLACK bytes past a view of the device's memories, and ignore what they find there.
 """
 
@@ -72,7 +72,7 @@ class Call(Reader):
     """A launched kernel's view of its arguments."""
 
     def __init__(self, k: Builder) -> None:
-        record, self._bases, self.scratch, self._part, self._parts, self.round = k.arguments
+        record, self._bases, self.scratch, self._part, self._parts, self.round = k.arguments[:6]
         super().__init__(k, record)
 
     def resolve(self, region: Value | int, offset: Value) -> Value:

@@ -1,8 +1,8 @@
 """The command loop, which each thread of a call runs.
 
-The launches are cut into phases, whose launches may run side by side, and each phase into parts. A thread takes the part
-with its own number, and any other that is still free after a short wait. So a thread that starts late, or has lost its core,
-holds the others up only while it is inside a part. A phase starts when all earlier parts are done.
+The launches are cut into phases, whose launches may run side by side, and each phase into parts. A thread takes the
+part with its own number, and any other that is still free after a short wait. So a thread that starts late, or has lost
+its core, holds the others up only while it is inside a part. A phase starts when all earlier parts are done.
 """
 
 import time

@@ -96,9 +96,20 @@ class _Setup:
         slab = columns + aligned(self.gathers * plan.chunk * op.depth * size + SLACK)
         slab_bytes = math.prod(axis.inputs for axis in geometry.axes) * self.channels * size if self.stage_pixels else 0
         product = Product(
-            *(self.stage_pixels, stager, self.finish, self.channels, x.type.zero_point),
-            *(self.channels * x.dtype.itemsize, op.output.dtype.itemsize, *place, self.flush * size),
-            *(plan.scratch, panel_bytes, columns * self.gathers, slab),
+            stage_pixels=self.stage_pixels,
+            stage_weights=stager,
+            finish=self.finish,
+            channels=self.channels,
+            zero_point=x.type.zero_point,
+            group_stride=self.channels * x.dtype.itemsize,
+            output_itemsize=op.output.dtype.itemsize,
+            weights=place[0],
+            panel_stride=place[1],
+            flush_bytes=self.flush * size,
+            staged_weights=plan.scratch,
+            staged_panel_bytes=panel_bytes,
+            columns=columns * self.gathers,
+            slab=slab,
         )
         record = [*product, *weights, *self.epilogue.record(command), *plan.record]
         return Launch(self.code, record, plan.vectors * (8 + op.depth * size // 4), slab + slab_bytes + SLACK)
@@ -157,14 +168,12 @@ class _Multiplier:
         self.k, self.mode, self.flushes, self.size = k, mode, flushes, element_bytes(mode)
         self.call = call = Call(k)
         self.product, self.weights_record = call.take(Product), call.address
-        self.depth, ending_record = call.take(Weights).depth, call.address
+        self.depth, self.ending_record = call.take(Weights).depth, call.address
         self.ending, self.windows = call.take(Ending), Windows(k, call)
         self.accumulator = vector(F32 if mode == "real" else I64 if mode == "wide" else I32)
         self.sum_bytes = 8 * LANES if flushes else bits_of(self.accumulator) // 8
         self.rows, self.panels = (k.isa.rows // 3, 1) if mode == "wide" else (k.isa.rows, k.isa.panels)
         self.sums = k.stack(self.panels * _BLOCK_PIXELS * self.sum_bytes)
-        self.finish_record = k.stack(WORD * (len(Ending._fields) + 1))
-        k.store(self.finish_record, k.load(ending_record, vector(I64, len(Ending._fields))))
         gathers = self.product.columns.differs(0)
         self.taps = gathers.select(k.constant(1), self.windows.jobs.taps)
         self.tap_bytes = gathers.select(self.depth, self.product.channels) * self.size
@@ -247,9 +256,9 @@ class _Multiplier:
                     self._tile(height, table, weights, initial, sums)
                     row.set(top + height)
             for index, (channel, lanes) in enumerate(channels):
-                k.store(self.finish_record + WORD * len(Ending._fields), sections + index * self.ending.step)
                 sums, column = self.sums + index * _BLOCK_PIXELS * self.sum_bytes, channel * product.output_itemsize
-                k.invoke(product.finish, sums, windows.targets + block * WORD, count, column, lanes, self.finish_record)
+                targets, section = windows.targets + block * WORD, sections + index * self.ending.step
+                k.invoke(product.finish, sums, targets, count, column, lanes, section, self.ending_record)
 
     def _initial_sums(self, weights: Sequence[Value]) -> list[Value]:
         """Zero, or for quads minus the zero point times each lane's weights."""

@@ -87,7 +87,7 @@ def reduce(k: Builder, mode: str, dtype: DType, across: bool, form: Form | None,
     call = Call(k)
     ending, runs, axes = call.take(Ending), call.take(Runs), call.address
     call.address += runs.axes_bytes
-    walk, element = Walk(k, call, 2), working_type(dtype, form.wide if form else dtype is DType.I64)
+    walk, element = Walk(k, call, [None] * 2), working_type(dtype, form.wide if form else dtype is DType.I64)
 
     def inputs(spot: Spot, neutral: Value) -> Iterator[tuple[Value, Value]]:
         """Vectors of inputs, with their positions. Lanes past the end of a run hold `neutral`."""
@@ -174,7 +174,7 @@ def resample_launcher(op: Resample, isa: Isa) -> Launcher:
 
 def resample(k: Builder, dtype: DType, form: Form | None) -> None:
     call = Call(k)
-    ending, taps, walk = call.take(Ending), call.take(Taps), Walk(k, call, 2)
+    ending, taps, walk = call.take(Ending), call.take(Taps), Walk(k, call, [None] * 2)
     element, sections = (
         working_type(dtype, form.wide if form else dtype is DType.I64),
         call.resolve(LOCAL, taps.parameters),

@@ -69,7 +69,11 @@ def _inside(k: Builder, spot: Spot) -> Value:
 
 def softmax(k: Builder, dtype: DType, masked: bool, form: Form, per_channel: bool) -> None:
     call = Call(k)
-    ending, exponent, walk = call.take(Ending), call.take(Exponent), Walk(k, call, 2 + masked)
+    ending, exponent, walk = (
+        call.take(Ending),
+        call.take(Exponent),
+        Walk(k, call, [dtype.itemsize, *[None] * masked, form.output.itemsize]),
+    )
     element = form.term_type
     least = -math.inf if form.real else -(2**20)
 
@@ -115,7 +119,7 @@ def _integer_power(below: Value, exponent: Exponent) -> Value:
 
 def norm(k: Builder, dtype: DType, form: Form, per_channel: bool) -> None:
     call = Call(k)
-    ending, moments, walk = call.take(Ending), call.take(Moments), Walk(k, call, 2)
+    ending, moments, walk = call.take(Ending), call.take(Moments), Walk(k, call, [dtype.itemsize, form.output.itemsize])
     length = walk.grid.columns
 
     def values(spot: Spot) -> Value:

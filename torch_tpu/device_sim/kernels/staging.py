@@ -38,7 +38,7 @@ def _centred(k: Builder, address: Value, dtype: DType, mode: str, zero_point: Va
 
 def stage_pixels(k: Builder, dtype: DType, mode: str) -> None:
     """Copies `pixels` pixels, `stride` apart, to a dense target. It writes up to a vector too far."""
-    target, source, pixels, stride, channels, zero_point = k.arguments
+    target, source, pixels, stride, channels, zero_point = k.arguments[:6]
     size, dense = element_bytes(mode), stride.equals(channels * dtype.itemsize)
     length = dense.select(pixels * channels, channels)
     for pixel in k.range(dense.select(k.constant(1), pixels)):

@@ -55,6 +55,12 @@ def walk_record(
     return record + axes_record(outer)
 
 
+def column_strides(record: Sequence[int], operands: int) -> list[int]:
+    """Each operand's, from a `walk_record`."""
+    size = len(Plane._fields)
+    return list(record[len(Grid._fields) + size - 1 :: size][:operands])
+
+
 def block_rows_for(columns: int, elements: int = BLOCK_ELEMENTS) -> int:
     return max(elements // max(columns, LANES), 1)
 
@@ -95,9 +101,14 @@ class Spot(NamedTuple):
 
 
 class Walk:
-    def __init__(self, k: Builder, call: Call, operands: int) -> None:
+    """`strides` has each operand's column stride if that is known beforehand, which makes tighter code, or None."""
+
+    def __init__(self, k: Builder, call: Call, strides: Sequence[int | None]) -> None:
         self.k, self._call, self.grid = k, call, call.take(Grid)
-        self.planes = [call.take(Plane) for _ in range(operands)]
+        self.planes = [call.take(Plane) for _ in strides]
+        for index, stride in enumerate(strides):
+            if stride is not None:
+                self.planes[index] = self.planes[index]._replace(column_stride=k.constant(stride))
 
     def blocks(self) -> Iterator[Block]:
         """This part's blocks."""

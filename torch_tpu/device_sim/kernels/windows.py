@@ -1,8 +1,8 @@
 """What sliding-window kernels share: their geometry, their division into jobs, and their table of addresses.
 
 A tile's output pixels are numbered in order and cut into chunks. For a chunk, the table has a row of addresses for each
-tap, giving the input pixel that each output pixel sees there. Taps in the padding point to a row of padding at the start of
-scratch, so the inner loops know nothing of strides, dilation or borders.
+tap, giving the input pixel that each output pixel sees there. Taps in the padding point to a row of padding at the
+start of scratch, so the inner loops know nothing of strides, dilation or borders.
 """
 
 import math

@@ -1,0 +1,110 @@
+"""The CPU paths compile to the instructions that they promise, and the kernel cache cannot serve wrong code."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import torch_tpu
+from torch_tpu.device_sim.codegen import isa, jit
+from torch_tpu.device_sim.kernels import channelwise, convert, dma, epilogue, formula, loop, matrix, rowwise, staging
+from torch_tpu.ir.errors import TpuError
+from torch_tpu.ir.tensors import DType
+
+REQUANT = epilogue.Form(1, DType.U8, real=False, rounding="half_up", narrow=True)
+
+
+def x86(name):
+    return isa.PATHS[name]._replace(triple="x86_64-unknown-linux-gnu")
+
+
+@pytest.mark.parametrize(
+    ("path", "mode", "instruction", "register"),
+    [
+        ("avx512vnni", "quads", "vpdpbusd", "zmm"),
+        ("avx512", "pairs", "vpmaddwd", "zmm"),
+        ("avx2", "pairs", "vpmaddwd", "ymm"),
+    ],
+)
+def test_each_path_uses_its_dot_product_and_never_the_one_that_saturates(path, mode, instruction, register):
+    text = jit.assembly(matrix.multiply, x86(path), mode, False)
+    uses = [line for line in text.splitlines() if line.split()[:1] == [instruction]]
+    assert len(uses) >= isa.PATHS[path].rows * isa.PATHS[path].panels and all(register in line for line in uses)
+    assert "pmaddubsw" not in text and "vpdpbusds" not in text
+
+
+@pytest.mark.parametrize("triple", ["aarch64-unknown-linux-gnu", "arm64-apple-darwin"])
+def test_the_portable_path_compiles_for_aarch64(triple):
+    portable = isa.PATHS["portable"]._replace(triple=triple)
+    for emit, *choices in [
+        (matrix.multiply, "pairs", False),
+        (staging.stage_panel, DType.I4, "pairs"),
+        (epilogue.finish_rows, REQUANT),
+        (channelwise.window_sums, DType.U8, DType.I8, False),
+        (rowwise.softmax, DType.I16, True, REQUANT, False),
+        (formula.formula, DType.F16, DType.BF16),
+        (convert.convert, DType.F32, DType.U8, True),
+        (dma.copy,),
+        (loop.command_loop,),
+    ]:
+        text = jit.assembly(emit, portable, *choices)
+        assert f"{emit.__name__}:" in text and "x0" in text
+
+
+def test_an_unknown_or_missing_path_is_refused(monkeypatch):
+    with pytest.raises(TpuError, match="Did you mean 'avx2'"):
+        isa.choose("avx_2")
+    monkeypatch.setattr(isa, "native_paths", lambda: ("portable",))
+    with pytest.raises(TpuError, match="lacks the instructions of 'avx2'"):
+        isa.choose("avx2")
+    assert isa.choose(None).name == "portable"
+
+
+SCRIPT = """
+import ctypes, sys
+from torch_tpu.device_sim.codegen import isa, jit
+import torch_tpu.device_sim.device
+
+def add_seven(k):
+    print("compiled")
+    k.fault.set(k.arguments[0] + 7)
+
+print(ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)(jit.kernel(add_seven, isa.choose(None)))(35))
+assert "torch" not in sys.modules
+"""
+
+
+def run_with_cache(folder):
+    environment = {**os.environ, "XDG_CACHE_HOME": str(folder)}
+    done = subprocess.run([sys.executable, "-c", SCRIPT], env=environment, capture_output=True, text=True, timeout=60)
+    assert done.returncode == 0, done.stderr
+    return done.stdout.split()
+
+
+def test_a_later_process_loads_the_cache_and_replaces_a_damaged_file(tmp_path):
+    assert run_with_cache(tmp_path) == ["compiled", "42"]
+    assert run_with_cache(tmp_path) == ["42"]
+    (cached,) = (path for path in tmp_path.rglob("*") if path.is_file())
+    cached.write_bytes(cached.read_bytes()[:-40])
+    assert run_with_cache(tmp_path) == ["compiled", "42"]
+    assert run_with_cache(tmp_path) == ["42"]
+
+
+def test_a_cache_that_cannot_be_written_only_costs_time(tmp_path):
+    (tmp_path / "file").touch()
+    assert run_with_cache(tmp_path / "file") == ["compiled", "42"]
+
+
+def test_an_edit_of_any_kernel_source_renames_the_cache(tmp_path):
+    package = shutil.copytree(
+        Path(torch_tpu.__file__).parent, tmp_path / "copy", ignore=shutil.ignore_patterns("*.pyc")
+    )
+    sources = [path for folder in ("codegen", "kernels") for path in (package / "device_sim" / folder).rglob("*.py")]
+    digests = {jit.source_digest(package)}
+    for path in sources:
+        path.write_bytes(path.read_bytes() + b"\n")
+        digests.add(jit.source_digest(package))
+    assert len(digests) == 1 + len(sources) > 10

@@ -1,0 +1,173 @@
+"""Convolutions, pools and matrix products equal the reference, on every CPU path and for every storage."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+
+from tests.device_sim.hand_plan import EVERY_PATH, assert_matches_reference, hand_plan
+from tests.graph_maker import BF16, F16, I16, U8, GraphMaker
+from tests.graphs import random_inputs
+from torch_tpu.ir import ops
+from torch_tpu.ir.epilogue import Requant
+from torch_tpu.ir.tensors import F32, DType, TensorType
+
+U8_FROM_ZERO = dataclasses.replace(U8, zero_point=0)
+I16_OFF_CENTRE = dataclasses.replace(I16, zero_point=-20000)
+I12_OFF_CENTRE = TensorType(DType.I16, 0.01, 700, 0, 4095)
+I64 = TensorType.plain(DType.I64)
+
+GEOMETRIES = [
+    ((3, 37), 70, {}),
+    ((2, 3, 2, 3, 2, 5), 3, {}),
+    ((1, 20, 23, 3), 64, {"kernel": (7, 7), "stride": 2}),
+    ((2, 13, 11, 32), 116, {"kernel": (3, 3)}),
+    ((1, 25, 25, 16), 16, {"kernel": (3, 3)}),
+    ((1, 9, 9, 20), 48, {"kernel": (1, 1), "stride": 2}),
+    ((1, 5, 5, 16), 16, {"kernel": (1, 1), "padding": (2, 1)}),
+    ((2, 6, 7, 18), 17, {"kernel": (3, 2), "dilation": (5, 2), "padding": (6, 1)}),
+    ((2, 40, 48), 72, {"kernel": (5,), "stride": 3, "groups": 3}),
+    ((1, 6, 6, 32), 64, {"kernel": (3, 3), "groups": 2}),
+    ((1, 6, 6, 5), 10, {"kernel": (3, 3), "groups": 5}),
+    ((2, 2, 4, 5, 6, 4), 8, {"kernel": (3, 2, 3), "stride": (1, 2, 1)}),
+    ((2, 11, 12, 40), 40, {"kernel": (3, 3), "groups": 40}),
+    ((1, 30, 21), 21, {"kernel": (4,), "stride": 2, "dilation": 2, "groups": 21}),
+]
+
+
+def half_up(graph):
+    """One rounding keeps the number of kernels small; the epilogue's own tests cover the others."""
+    for op in graph.ops:
+        if isinstance(op.epilogue, Requant):
+            object.__setattr__(op.epilogue, "rounding", "half_up")
+    return graph
+
+
+def convolutions(kind, weight):
+    maker = GraphMaker(1)
+    layers = [
+        maker.conv(maker.input(shape, kind), channels, weight=weight, **more) for shape, channels, more in GEOMETRIES
+    ]
+    return half_up(maker.finish(layers))
+
+
+@pytest.mark.parametrize("isa", EVERY_PATH)
+@pytest.mark.parametrize(
+    ("kind", "weight"), [(U8, DType.I8), (U8_FROM_ZERO, DType.I8), (U8, DType.I4), (I16, DType.I8), (F32, DType.F32)]
+)
+def test_convolutions_on_every_path(kind, weight, isa):
+    graph = convolutions(kind, weight)
+    for seed in (None, 0):
+        tolerance = 2e-6 if kind is F32 else None
+        assert_matches_reference(hand_plan(graph, seed), random_inputs(graph), isa=isa, threads=3, tolerance=tolerance)
+
+
+@pytest.mark.parametrize(
+    ("kind", "weight", "tolerance"),
+    [
+        (U8, DType.I16, None),
+        (I16, DType.I4, None),
+        (I16, DType.I16, None),
+        (I16_OFF_CENTRE, DType.I8, None),
+        (I16_OFF_CENTRE, DType.I16, None),
+        (I12_OFF_CENTRE, DType.I8, None),
+        (BF16, DType.BF16, 2**-7),
+        (F16, DType.F32, 2**-10),
+        (F32, DType.F16, 2e-6),
+    ],
+)
+def test_convolutions_in_other_storages(kind, weight, tolerance):
+    graph = convolutions(kind, weight)
+    assert_matches_reference(hand_plan(graph, 1), random_inputs(graph), threads=2, tolerance=tolerance)
+
+
+def exact_sums(maker, op_type, inputs, shape, **fields):
+    end = Requant(np.ones((1, 1), np.int32), np.zeros(1, np.int64), np.zeros(1, np.int32), "half_up", DType.I64.limits)
+    y = maker.emit(op_type, inputs, maker.tensor(shape, I64), epilogue=end, **fields)
+    graph = maker.finish([y])
+    return dataclasses.replace(graph, outputs=(dataclasses.replace(graph.outputs[0], dtype="int64"),))
+
+
+@pytest.mark.parametrize("isa", EVERY_PATH)
+@pytest.mark.parametrize(
+    ("kind", "weight", "depth"),
+    [
+        *((U8_FROM_ZERO, DType.I8, depth) for depth in (65793, 65794)),
+        (dataclasses.replace(U8, zero_point=128), DType.I8, 131071),
+        *((I16, DType.I8, depth) for depth in (511, 512, 1999)),
+        (I16, DType.I16, 9),
+    ],
+)
+def test_the_largest_sums_neither_saturate_nor_wrap(kind, weight, depth, isa):
+    maker, (low, high) = GraphMaker(), weight.limits
+    weights = np.repeat(np.array([[low], [high]], weight.numpy), depth, 1)
+    constant = maker.tensor(weights.shape, TensorType.plain(weight), weights)
+    graph = exact_sums(maker, ops.Conv, [maker.input((2, depth), kind)], (2, 2), weight=constant)
+    x = np.repeat(np.array([[kind.qmin], [kind.qmax]], np.int32), depth, 1)
+    assert_matches_reference(hand_plan(graph), [x], isa=isa)
+
+
+@pytest.mark.parametrize("depth", [1, 2, 3, 64, 255, 256, 257, 700])
+@pytest.mark.parametrize(("left", "right"), [(I16, I16), (I16, U8_FROM_ZERO), (U8_FROM_ZERO, I16)])
+def test_the_largest_matrix_products_are_exact(left, right, depth):
+    maker = GraphMaker()
+    inputs = [maker.input((3, depth), kind) for kind in (left, right)]
+    graph = exact_sums(maker, ops.MatMul, inputs, (3, 3), transposed=True)
+    arrays = [np.repeat(np.array([[kind.qmin], [kind.qmax], [255]], np.int32), depth, 1) for kind in (left, right)]
+    assert_matches_reference(hand_plan(graph), arrays)
+
+
+def products(left, right):
+    maker, layers = GraphMaker(2), []
+    for batch, other, rows, depth, columns in [
+        ((), (), 1, 1, 1),
+        ((2, 3), (1, 3), 13, 35, 70),
+        ((2,), (2,), 50, 300, 9),
+    ]:
+        a = maker.input((*batch, rows, depth), left)
+        layers.append(maker.matmul(a, maker.input((*other, depth, columns), right)))
+        layers.append(maker.matmul(a, maker.input((*other, columns, depth), right), transposed=True))
+    return half_up(maker.finish(layers))
+
+
+@pytest.mark.parametrize("isa", EVERY_PATH)
+@pytest.mark.parametrize(("left", "right"), [(U8, U8), (I16, U8), (I16, I16)])
+def test_matrix_products_on_every_path(left, right, isa):
+    graph = products(left, right)
+    assert_matches_reference(hand_plan(graph, 2), random_inputs(graph), isa=isa, threads=2)
+
+
+@pytest.mark.parametrize(
+    ("left", "right", "tolerance"),
+    [
+        (U8, I16, None),
+        (I16_OFF_CENTRE, I12_OFF_CENTRE, None),
+        (U8, I16_OFF_CENTRE, None),
+        (F32, BF16, 2e-6),
+        (F16, F32, 2**-10),
+    ],
+)
+def test_matrix_products_in_other_storages(left, right, tolerance):
+    graph = products(left, right)
+    assert_matches_reference(hand_plan(graph, 3), random_inputs(graph), tolerance=tolerance)
+
+
+@pytest.mark.parametrize("kind", [U8, I16_OFF_CENTRE, TensorType(DType.I32, 1.0, 5, -(2**30), 2**30), F32, F16])
+@pytest.mark.parametrize("mode", ["sum", "max"])
+def test_pools(kind, mode):
+    maker = GraphMaker(3)
+    x = maker.input((2, 9, 10, 19), kind)
+    layers = [maker.pool(x, mode, (3, 3), 2, padding=1), maker.pool(x, mode, (2,), dilation=3, padding=5)]
+    graph = half_up(maker.finish([*layers, maker.pool(x, mode, (2, 9, 10))]))
+    tolerance = {F32: 1e-6, F16: 2**-10}.get(kind) if mode == "sum" else None
+    assert_matches_reference(hand_plan(graph, 4), random_inputs(graph), tolerance=tolerance)
+
+
+def test_nan_and_infinity_reach_only_the_outputs_that_see_them():
+    maker = GraphMaker(4, floats=True)
+    x = maker.input((1, 9, 9, 5), F32)
+    layers = [maker.conv(x, 7, (3, 3), relu=True), maker.conv(x, 5, (3, 3), groups=5), maker.pool(x, "max", (2, 2))]
+    graph = maker.finish([*layers, maker.matmul(x, maker.constant((1, 1, 5, 3), F32))])
+    (array,) = random_inputs(graph)
+    array[0, 1, 1, 0], array[0, 7, 7, 4], array[0, 1, 7, 2] = np.nan, np.inf, -np.inf
+    assert_matches_reference(hand_plan(graph, 5), [array], tolerance=2e-6)
