@@ -7,6 +7,7 @@ state, so every model of one class shares them, and dropping a model frees all t
 
 import functools
 import re
+import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -62,6 +63,7 @@ def install(backend: Callable[..., Any], parse: Callable[..., Any], wrap: Wrap) 
         if context._isolate_recompiles_id != region:
             context._isolate_recompiles_id = region
             context.enter_exit_hooks.append(config._make_closure_patcher(**_CONFIG))  # type: ignore[attr-defined]
+            context.enter_exit_hooks.append(_without_attention_fast_path)
             eval_frame.cached_backends.pop(id(wrapper), None)
         fn = eval_frame.innermost_fn(fn)
         compiled = original(context, own_frame(fn))
@@ -80,6 +82,24 @@ def install(backend: Callable[..., Any], parse: Callable[..., Any], wrap: Wrap) 
 
 
 _INLINE_WRAPPER = external_utils.wrap_inline(install).__code__
+
+
+_calls_in_flight: list[bool] = []  # each holds what the fast path's switch was before the first of them
+_calls_lock = threading.Lock()
+
+
+def _without_attention_fast_path() -> Callable[[], None]:
+    """Under no_grad, torch.nn's transformer layers would become one opaque op. The switch is shared by all threads."""
+    with _calls_lock:
+        _calls_in_flight.append(_calls_in_flight[0] if _calls_in_flight else torch.backends.mha.get_fastpath_enabled())
+        torch.backends.mha.set_fastpath_enabled(False)
+
+    def leave() -> None:
+        with _calls_lock:
+            if _calls_in_flight.pop() and not _calls_in_flight:
+                torch.backends.mha.set_fastpath_enabled(True)
+
+    return leave
 
 
 def compiled_function(compiled: Any) -> Any:

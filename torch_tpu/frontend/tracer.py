@@ -19,7 +19,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from torch_tpu.frontend import composites
 from torch_tpu.frontend.aliases import Alias, Storage
 from torch_tpu.frontend.decompositions import DECOMPOSITIONS
-from torch_tpu.frontend.graph import Body, add_call, add_constant, aten, is_random, op_name, remove_dead
+from torch_tpu.frontend.graph import Body, add_call, add_constant, aten, is_random, op_name, outputs_of, remove_dead
 from torch_tpu.frontend.naming import Namer
 from torch_tpu.ir.errors import TpuError
 from torch_tpu.ir.graph import MAX_OPS
@@ -277,7 +277,9 @@ class Tracer(TorchDispatchMode):
         """Records a loop as one node. Tensors that `step` reads from outside must be constants."""
         with _disable_current_modes(), torch.autocast("cpu", enabled=False):
             examples = [widened(x).clone() for x in (*states, *(x[0] for x in sequences))]
-            body = Tracer(self.keep, self.namer).trace(step, examples, {}).graph
+            inner = Tracer(self.keep, self.namer).trace(step, examples, {})
+            body = inner.graph
+            body.output_node().args = (outputs_of(body)[: len(inner.results)],)
             arguments = {"states": list(states), "sequences": list(sequences), "body": Body(body), "reverse": reverse}
             results = composites.scan(
                 **{**arguments, "states": examples[: len(states)], "sequences": [*map(widened, sequences)]}

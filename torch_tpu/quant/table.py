@@ -1,11 +1,14 @@
 """The calibration table."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from torch_tpu.ir.errors import TpuError
 from torch_tpu.ir.files import PathLike, read_text, write_atomically
+from torch_tpu.quant.histogram import HALF
 from torch_tpu.quant.observer import Observation
 from torch_tpu.quant.ranges import Range, choose_range
 
@@ -72,6 +75,13 @@ class CalibrationTable:
                 raise TpuError("These calibration tables come from different models. Merge tables of one model.")
             merge_observations(observations, {key: entry.seen for key, entry in table._contents.entries.items()})
         return CalibrationTable(Contents.of(observations, own.method, own.model, own.weights))
+
+    def _distributions(self) -> Iterator[tuple[str, np.ndarray, np.ndarray, tuple[float, float]]]:
+        """For each tensor with a histogram: its key, the edges and counts of the occupied bins, and its range."""
+        for key, (chosen, seen) in self._contents.entries.items():
+            if seen.histogram and len(used := np.flatnonzero(seen.histogram.counts)):
+                edges = (np.arange(used[0], used[-1] + 2) - HALF) * seen.histogram.width
+                yield key, edges, seen.histogram.counts[used[0] : used[-1] + 1], (chosen.low, chosen.high)
 
     def _text(self) -> str:
         from torch_tpu.quant import table_file

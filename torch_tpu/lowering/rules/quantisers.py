@@ -4,7 +4,7 @@ import numpy as np
 
 from torch_tpu.fx_passes.fold_constants import FAKE_QUANT
 from torch_tpu.ir import ops
-from torch_tpu.ir.tensors import BOOL, DType, TensorType
+from torch_tpu.ir.tensors import DType, TensorType
 from torch_tpu.lowering.builder import Builder, Known, Unsupported, Value, affine
 from torch_tpu.lowering.rules.registry import rule
 from torch_tpu.quant.float_graph import Pin
@@ -14,30 +14,53 @@ _FLOOR_MARGIN = 16  # bits below a step at which a value counts as reaching it, 
 
 @rule(FAKE_QUANT)
 def fake_quant(b: Builder, x: Value, *, scale: Known, zero_point: Known, qmin: int, qmax: int, rounding: str) -> Value:
-    """1 to 16 bits; one scale or one for each channel; one zero point."""
+    """1 to 16 bits; one scale and zero point, or one for each channel."""
     if not isinstance(scale, Known) or not isinstance(zero_point, Known):
         raise Unsupported("with a scale computed from the input is not supported")
-    zero = float(zero_point.data.flat[0])
-    if (zero_point.data != zero).any() or zero % 1:
-        raise Unsupported("on activations needs one whole zero point for all channels")
-    scales: float | tuple[float, ...] = float(scale.data.flat[0])
-    if (scale.data != scales).any():
-        axes = [axis for axis, size in enumerate(scale.shape, x.rank - len(scale.shape)) if size > 1]
-        if len(axes) > 1:
-            raise Unsupported("with scales along several axes is not supported")
-        x, scales = b.last(x, axes[0]), tuple(scale.data.ravel().tolist())
-    low, high = min(qmin, int(zero)), max(qmax, int(zero))
+    x, (steps, zeros) = _along_channels(b, x, scale, zero_point)
+    mode, _, truncated = rounding.partition(">>")
+    nudge = 0.5 ** (int(truncated or _FLOOR_MARGIN) + 1) - 0.5 if mode in ("floor", "sign") else 0.0
+    if mode == "sign":  # the floor's sign comes straight from the accumulator, however close to zero that is
+        below = _pin(b, x, steps, 0, -1, 0, nudge)
+        return _pin(b, _scaled(b, below, 2.0, steps), steps, 0, -1, 1)
+    if len(zeros) > 1:  # a tensor's type has one zero point
+        offsets = zeros * steps
+        return _scaled(b, _pin(b, _scaled(b, x, 1.0, offsets), steps, 0, qmin, qmax, nudge), 1.0, -offsets)
+    zero = float(zeros[0])
+    has_ties = bool(truncated) or (np.frexp(steps)[0] == 0.5).all()
+    if zero % 1 == 0 and not (zero % 2 and mode == "shifted_half_even" and has_ties):
+        return _pin(b, x, steps, int(zero), qmin, qmax, nudge)
+    # The device adds a whole zero point after rounding. An even one commutes with that; the rest goes in before.
+    even = int(zero - zero % 2)
+    result = _scaled(b, _pin(b, x, steps, even, qmin, qmax, nudge + zero % 2), 1.0, -(zero % 2) * steps)
+    return result if zero % 1 else _pin(b, result, steps, int(zero), qmin, qmax)
+
+
+def _along_channels(b: Builder, x: Value, *constants: Known) -> tuple[Value, list[np.ndarray]]:
+    """`x` with the axis that the constants vary along last, and each of them as a vector."""
+    varies = [(known.data != known.data.flat[0]).any() for known in constants]
+    axes = {
+        axis
+        for known, varied in zip(constants, varies, strict=True)
+        for axis, size in enumerate(known.shape, x.rank - len(known.shape))
+        if varied and size > 1
+    }
+    if len(axes) > 1:
+        raise Unsupported("with scales along several axes is not supported")
+    vectors = [known.data.ravel()[: None if varied else 1] for known, varied in zip(constants, varies, strict=True)]
+    return b.last(x, axes.pop()) if axes else x, [vector.astype(np.float64) for vector in vectors]
+
+
+def _scaled(b: Builder, x: Value, factor: float, shift: np.ndarray) -> Value:
+    return b.emit(ops.WeightedSum(epilogue=affine(factor, shift=shift)), x)
+
+
+def _pin(b: Builder, x: Value, steps: np.ndarray, zero: int, qmin: int, qmax: int, nudge: float = 0.0) -> Value:
+    low, high = min(qmin, zero), max(qmax, zero)
     if high - low > 65535:
         raise Unsupported(f"with the range [{qmin}, {qmax}] is wider than 16 bits")
     dtype = DType.U8 if high - low <= 255 else DType.I16
     least, most = dtype.limits
     shift = 0 if least <= low and high <= most else least - low
-    mode, _, truncated = rounding.partition(">>")
-    if mode == "sign":
-        positive = b.emit(ops.Pairwise(function="le"), *b.broadcast(0.0, x), kind=BOOL)
-        x = b.emit(
-            ops.WeightedSum(epilogue=affine(2 * np.array(scales), shift=-np.array(scales))),
-            b.value(b.floating(positive)),
-        )
-    nudge = 0.5 ** (int(truncated or _FLOOR_MARGIN) + 1) - 0.5 if mode == "floor" else 0.0
-    return b.emit(Pin(type=TensorType(dtype, scales, int(zero) + shift, qmin + shift, qmax + shift), nudge=nudge), x)
+    scale = float(steps[0]) if len(steps) == 1 else tuple(steps.tolist())
+    return b.emit(Pin(type=TensorType(dtype, scale, zero + shift, qmin + shift, qmax + shift), nudge=nudge), x)
