@@ -48,7 +48,8 @@ class Occupancy:
         for low, high in spans:
             if low > top:
                 yield top, low
-            top = max(top, high)
+            if high > top:
+                top = high
         if end > top:
             yield top, end  # type: ignore[misc]
 

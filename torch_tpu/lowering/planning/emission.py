@@ -165,11 +165,11 @@ class _Stream:
 class _GroupWriter:
     def __init__(self, listing: Listing, schedule: Schedule, room: Room, doubles_stages: bool, stage: int) -> None:
         self._listing, self._homes, self._local = listing, schedule.homes, room.local
-        self._doubles_stages, self._stage = doubles_stages, stage
+        self._doubles_stages, self._stage, self._grids = doubles_stages, stage, schedule.grids
         self._streams: dict[Tensor, _Stream] = {}
 
     def write(self, group: Group) -> None:
-        grid, footprint = group.geometry()
+        grid, footprint = group.geometry(self._grids)
         inputs, streams = footprint.inputs(), self._streams
         for work, escapes in zip(group.works, group.escaping, strict=True):
             for x, _ in reversed(work.operands):  # parameters first: they wait for nothing

@@ -47,6 +47,7 @@ class Term:
 
     def __init__(self, rows: np.ndarray) -> None:
         self.rows = rows
+        self.least_bytes = float(rows[_BYTES, Doubling.NONE].min())
 
 
 class Prices:
@@ -90,15 +91,14 @@ class Estimator:
         """A tensor that is loaded from its home in `memory`, or stored there. A `cached` one crosses DDR's edge once."""
         return self._term(self._transfer, shape, tracks, itemsize, memory, constant, cached)
 
-    def least_bytes(self, terms: list[Term]) -> float:
-        return float(np.min(sum(term.rows[_BYTES, Doubling.NONE] for term in terms)))
-
     def best(self, terms: tuple[Term, ...], budget: int) -> Choice | None:
         if (terms, budget) not in self._choices:
             self._choices[terms, budget] = self._best(terms, budget)
         return self._choices[terms, budget]
 
     def _best(self, terms: tuple[Term, ...], budget: int) -> Choice | None:
+        if sum([term.least_bytes for term in terms]) > budget:
+            return None
         total = terms[0].rows.copy()
         for term in terms[1:]:
             total += term.rows

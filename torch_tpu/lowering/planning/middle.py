@@ -77,7 +77,7 @@ def _uses(job: Job, schedule: Schedule) -> tuple[dict[Buffer, list[int]], Counte
             loops.append((opened, index))
             opened, rounds = None, 1
         elif isinstance(stage, Group):
-            grid, footprint = stage.geometry()
+            grid, footprint = stage.geometry(schedule.grids)
             owners = {work.parameters: work.index for work in stage.works}
             for x in stage.edges():
                 home, count = schedule.homes[x], grid.visits(footprint.wanted.get(x) or footprint.made[x])[1][0]

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from torch_tpu.ir.tensors import Tensor
+from torch_tpu.ir.tensors import Shape, Tensor
 from torch_tpu.lowering.planning.estimate import Doubling
 from torch_tpu.lowering.planning.regions import Buffer, Region
 from torch_tpu.lowering.planning.tasks import Copy, Loop, LoopEnd, Pick, Work
@@ -19,9 +19,10 @@ class Group(NamedTuple):
     doubling: Doubling
     in_place: bool
 
-    def geometry(self) -> tuple[Grid, Footprint]:
+    def geometry(self, grids: dict[tuple[Shape, Tiling], Grid]) -> tuple[Grid, Footprint]:
         last = self.works[-1]
-        grid = Grid(last.output.shape, [self.tiling])
+        key = last.output.shape, self.tiling
+        grid = grids.get(key) or grids.setdefault(key, Grid(last.output.shape, [self.tiling]))
         footprint = Footprint(grid, last)
         for work, escapes in zip(self.works[::-1], self.escaping[::-1], strict=True):
             footprint.add(work, escapes)
@@ -48,6 +49,7 @@ class Schedule:
     homes: dict[Tensor, Region]
     memories: dict[Buffer, int]
     addresses: dict[Buffer, int] = field(default_factory=dict)
+    grids: dict[tuple[Shape, Tiling], Grid] = field(default_factory=dict)  # shared by groups that are cut alike
 
     def merged(self, heirs: list[tuple[Buffer, Buffer]]) -> "Schedule":
         """With the second buffer of each pair replaced by the first."""

@@ -170,7 +170,7 @@ class Footprint:
         self.readers: dict[Tensor, list[Work]] = {}
         self.hosts: dict[Tensor, Tensor] = {}
 
-    def add(self, work: Work, escapes: bool, takes_guest: bool = True) -> None:
+    def add(self, work: Work, escapes: bool) -> None:
         """`escapes` says that all of the op's output is needed outside the group."""
         y, axes = work.output, list(self.wanted.pop(work.output))
         for axis, track in enumerate(axes):
@@ -180,7 +180,7 @@ class Footprint:
                 track = track.aligned(work.layout.block)
             axes[axis] = track.with_halo if track and axis not in work.op.whole_axes else None
         self.made[y] = tuple(axes)
-        if not escapes and takes_guest and len(self.readers[y]) == 1:
+        if not escapes and len(self.readers[y]) == 1:
             reader = self.readers[y][0]
             free = reader.may_overwrite(y) and reader.output not in self.hosts.values()
             if free and self.made[y] == _fresh(self.made[reader.output]):

@@ -1,0 +1,174 @@
+"""The stages that could end at a task, each able to price itself for any choice of local buffers."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import NamedTuple
+
+from torch_tpu.ir.commands import DDR
+from torch_tpu.ir.cost import compute_rate
+from torch_tpu.ir.tensors import Tensor
+from torch_tpu.lowering.planning.candidates import Family
+from torch_tpu.lowering.planning.estimate import Choice, Estimator, Prices, Term
+from torch_tpu.lowering.planning.middle import Middle
+from torch_tpu.lowering.planning.regions import Buffer
+from torch_tpu.lowering.planning.schedule import Group
+from torch_tpu.lowering.planning.tasks import Copy, Job, Loop, LoopEnd, Pick, Work
+from torch_tpu.lowering.planning.tiles import Footprint, Grid, Tracks
+
+MAX_GROUP = 12  # ops
+SMALL = 8  # a tensor below this fraction of local memory can stay there whole, so no group needs to grow past it
+
+Local = frozenset[Buffer]
+Heir = tuple[Buffer, Buffer]  # a dying buffer, and a new one that may take its place
+
+
+class Price(NamedTuple):
+    score: float
+    commands: float
+
+
+class Edge(NamedTuple):
+    """What a tensor that enters or leaves a group adds, if its buffer is local and if it is not."""
+
+    buffer: Buffer
+    near: Term | None
+    far: Term | None
+
+
+@dataclass(eq=False)
+class GroupMove:
+    """`born` are the buffers that it is the first to write. `evicted` is the slot that a guest needs if `heir` is taken."""
+
+    first: int
+    born: tuple[Buffer, ...]
+    heir: Heir | None
+    works: tuple[Work, ...]
+    escaping: tuple[bool, ...]
+    estimator: Estimator
+    terms: tuple[Term, ...]
+    edges: list[Edge]
+    evicted: Term | None
+
+    def price(self, local: Local, budget: int, in_place: bool) -> Choice | None:
+        extra = [near if buffer in local else far for buffer, near, far in self.edges]
+        return self.estimator.best((*self.terms, *filter(None, [*extra, self.evicted if in_place else None])), budget)
+
+    def stage(self, choice: Choice, in_place: bool) -> Group:
+        return Group(self.works, self.escaping, choice.tiling, choice.doubling, in_place)
+
+
+@dataclass(eq=False)
+class TransferMove:
+    first: int
+    born: tuple[Buffer, ...]
+    task: Copy | Pick | Loop | LoopEnd
+    moves: "Moves"
+    heir: None = field(default=None, init=False)
+
+    def price(self, local: Local, budget: int, in_place: bool) -> Price | None:
+        task, prices = self.task, self.moves.prices
+        if isinstance(task, Loop | LoopEnd):
+            return Price(0, 1)
+        ends = (task[1].buffer, task.target.buffer)
+        source, target = (prices.room.local if end in local else self.moves.memory(end) for end in ends)
+        pieces = -(-task.target.nbytes // max(prices.room.capacity, 1)) if abs(source - target) > 1 else 1
+        return Price(prices.copy(task.target.nbytes, source, target), max(abs(source - target), 1) * pieces)
+
+
+class Moves:
+    """`lives` holds each buffer's first and last task."""
+
+    def __init__(self, job: Job, prices: Prices, lives: dict[Buffer, list[int]], longest: int) -> None:
+        self._job, self.prices, self._lives, self._longest = job, prices, lives, longest
+        self._room, self._middle, self._pinned = prices.room, Middle(prices.target), frozenset(job.pinned)
+        self._estimator = lru_cache(32)(lambda family: Estimator(Grid(family.shape, family.tilings()), prices))
+        self.born: list[tuple[Buffer, ...]] = [() for _ in job.tasks]
+        for buffer, (first, _) in lives.items():
+            if 0 <= first < len(job.tasks):
+                self.born[first] += (buffer,)
+
+    def memory(self, buffer: Buffer) -> int:
+        """Where a buffer is taken to lie, unless the search keeps it local."""
+        return self._room.local if buffer in self._pinned else self._middle.likely_memory(buffer)
+
+    def ending_at(self, last: int, most_slices: int = 0) -> Iterator[GroupMove | TransferMove]:
+        """With `most_slices`, the op alone, cut that finely if need be."""
+        task, homes, target = self._job.tasks[last], self._job.homes, self.prices.target
+        if not isinstance(task, Work):
+            yield TransferMove(last, self.born[last], task, self)
+            return
+        works = [task] if most_slices else self._longest_group(last)
+        estimator = self._estimator(Family.of(works[::-1], target.lanes, self._room.capacity, most_slices))
+        footprint = Footprint(estimator.grid, task)
+        terms: list[Term] = []
+        outputs: list[Edge] = []
+        born: tuple[Buffer, ...] = ()
+        escaping: tuple[bool, ...] = ()
+        evicted, least = None, 0.0
+        for count, work in enumerate(works):
+            y = work.output
+            escaping = (not count or self._lives[homes[y].buffer][1] > last, *escaping)
+            footprint.add(work, escaping[0])
+            tracks = footprint.made[y]
+            terms.append(estimator.compute(y.shape, tracks, compute_rate(work.op, target)))
+            if escaping[0]:
+                outputs.append(self._edge(estimator, y, tracks))
+                born += self.born[last - count]
+            elif y not in footprint.hosts:
+                terms.append(estimator.scratch(y.shape, tracks, y.dtype.itemsize))
+                least += terms[-1].least_bytes
+            elif footprint.hosts[y] is task.output:
+                evicted = estimator.scratch(y.shape, tracks, y.dtype.itemsize)
+            edges = outputs + [self._edge(estimator, x, tracks) for x, tracks in footprint.inputs().items()]
+            if least > self._room.capacity:
+                return
+            heir, members = self._heir(last, task, footprint), tuple(works[count::-1])
+            yield GroupMove(last - count, born, heir, members, escaping, estimator, tuple(terms), edges, evicted)
+            if work.parameters and (far := edges[-1].far):
+                least += far.least_bytes
+
+    def _edge(self, estimator: Estimator, x: Tensor, tracks: Tracks) -> Edge:
+        home, local = self._job.homes[x], self._room.local
+        memory, constant = self.memory(home.buffer), home.buffer is self._job.image
+        near = None if home.suits_compute else estimator.transfer(x.shape, tracks, home.itemsize, local, False, False)
+        if memory == local:
+            return Edge(home.buffer, near, near)
+        cached = constant and local > DDR + 1 and self._middle.suits(home.nbytes)
+        return Edge(home.buffer, near, estimator.transfer(x.shape, tracks, home.itemsize, memory, constant, cached))
+
+    def _longest_group(self, last: int) -> list[Work]:
+        """The ops that could join the one at `last`, latest first. Each feeds a later one directly, and by no alias."""
+        homes = self._job.homes
+        works: list[Work] = []
+        wanted: dict[Tensor, None] = {}
+        for task in self._job.tasks[max(last + 1 - self._longest, 0) : last + 1][::-1]:
+            if not isinstance(task, Work):
+                break
+            if works:
+                y = task.output
+                aliased = any(x is not y and homes[x].buffer is homes[y].buffer for x in wanted)
+                if y not in wanted or aliased or y.nbytes * SMALL <= self._room.capacity:
+                    break
+                del wanted[y]
+            works.append(task)
+            wanted.update(dict.fromkeys(x for x, _ in task.operands))
+        return works
+
+    def _heir(self, last: int, work: Work, footprint: Footprint) -> Heir | None:
+        """An input that dies in the group's last op, which may then write its output over it."""
+        homes = self._job.homes
+        new = homes[work.output]
+        for x in work.op.inputs:
+            old = homes[x]
+            if (
+                self._lives[old.buffer][1] == self._lives[new.buffer][0] == last
+                and work.may_overwrite(x)
+                and min(old.buffer.deepest, new.buffer.deepest) >= self._room.local
+                and old.fills_buffer
+                and new.fills_buffer
+                and [other for other in footprint.wanted if homes[other].buffer is old.buffer] == [x]
+                and footprint.readers[x] == [work]
+            ):
+                return old.buffer, new.buffer
+        return None
