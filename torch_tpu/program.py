@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-import ml_dtypes
 import numpy as np
 
 from torch_tpu.ir import nesting
@@ -16,6 +15,7 @@ from torch_tpu.ir.files import PathLike
 from torch_tpu.ir.graph import Port
 from torch_tpu.ir.ops import Op
 from torch_tpu.ir.target import Target
+from torch_tpu.ir.tensors import DType
 
 if TYPE_CHECKING:
     from torch_tpu.device_sim.device import Device
@@ -198,6 +198,6 @@ def _to_array(port: Port, value: Any) -> np.ndarray:
 
 def _from_array(port: Port, result: np.ndarray, device: Any) -> Any:
     if device is None:
-        return result.astype(ml_dtypes.bfloat16 if port.dtype == "bfloat16" else port.dtype, copy=False)
+        return result.astype(DType.BF16.numpy if port.dtype == "bfloat16" else port.dtype, copy=False)
     torch = sys.modules["torch"]
     return torch.from_numpy(result).to(device, getattr(torch, port.dtype))

@@ -49,8 +49,8 @@ def test_a_bad_csv_gives_its_line(tmp_path):
 @pytest.mark.parametrize("most_events", [10**6, 1])
 def test_the_trace_spans_the_run_and_no_engine_overlaps_itself(tmp_path, monkeypatch, most_events):
     monkeypatch.setattr(profile, "MAX_TRACE_EVENTS", most_events)
-    executable = random_executable(3)
-    assert any(isinstance(command, Repeat) and command.rounds > 1 for command in executable.commands)
+    candidates = (random_executable(seed, length=14) for seed in range(99))
+    executable = next(e for e in candidates if any(isinstance(c, Repeat) and c.rounds > 1 for c in e.commands))
     profile.write_trace(tmp_path / "t.json", executable)
     events = [event for event in json.loads((tmp_path / "t.json").read_text())["traceEvents"] if event["ph"] == "X"]
     spans = sorted((e["tid"], round(e["ts"] * 1000), round((e["ts"] + e["dur"]) * 1000)) for e in events)

@@ -116,9 +116,10 @@ class SelfAttention(nn.Module):
 class DotProductAttention(nn.Module):
     def __init__(self):
         super().__init__()
-        self.attention = qnn.QuantScaledDotProductAttention()
+        self.entry, self.attention = qnn.QuantIdentity(), qnn.QuantScaledDotProductAttention()
 
     def forward(self, x):
+        x = self.entry(x)
         return self.attention(x, x, x)
 
 

@@ -10,7 +10,6 @@ import zlib
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-import ml_dtypes
 import numpy as np
 
 from torch_tpu.device_sim import reference
@@ -99,7 +98,10 @@ def extract(executable: Executable, image: np.ndarray) -> Tensors:
     for name, entry in kept_entries(executable).items():
         assert entry.tensor is not None
         x = entry.tensor
-        tensors[name] = np.ndarray(x.shape, x.dtype.numpy, image.data, entry.offset, entry.strides).copy()
+        try:
+            tensors[name] = np.ndarray(x.shape, x.dtype.numpy, image.data, entry.offset, entry.strides).copy()
+        except ValueError:
+            raise TpuError(f"The memory plan gives {name} a range that does not fit it. Compile it again.") from None
     return tensors
 
 
@@ -139,7 +141,7 @@ def differences(
 
 def portable(array: np.ndarray) -> np.ndarray:
     """NumPy's files have no bfloat16, so that is widened."""
-    return array.astype(np.float32) if array.dtype == ml_dtypes.bfloat16 else array
+    return array.astype(np.float32) if array.dtype.name == "bfloat16" else array
 
 
 def write_npz(path: PathLike, tensors: Mapping[str, np.ndarray]) -> None:

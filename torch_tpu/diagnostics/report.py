@@ -27,7 +27,7 @@ def write_report(path: PathLike, executable: Executable, comparison: Any = None,
     """`comparison` is a `Comparison` and `table` a `CalibrationTable`. The page says what is missing without them."""
     if comparison is not None and not hasattr(comparison, "layers"):
         raise TpuError(f"comparison is a {type(comparison).__name__}. Pass what torch_tpu.compare returns.")
-    if table is not None and not hasattr(table, "distributions"):
+    if table is not None and not hasattr(table, "_distributions"):
         raise TpuError(f"table is a {type(table).__name__}. Pass the table that torch_tpu.calibrate yields.")
     times = timeline(executable)
     rows, names = modelled_rows(executable, times), _Names()
@@ -39,7 +39,7 @@ def write_report(path: PathLike, executable: Executable, comparison: Any = None,
         "groups": [[group["start"], group["start"] + group["cycles"]] for group in groups],
         "memories": list(_memories(executable, times, names)),
         "errors": [_error(layer) for layer in comparison.layers] if comparison is not None else [],
-        "histograms": [_histogram(*each) for each in table.distributions()] if table is not None else [],
+        "histograms": [_histogram(*each) for each in table._distributions()] if table is not None else [],
         "names": list(names),
     }
     script = (_FILES / "report.js").read_text(encoding="utf-8")

@@ -2,12 +2,12 @@
 
 from typing import TYPE_CHECKING
 
-import ml_dtypes
 import numpy as np
 
 from torch_tpu.ir.errors import TpuError
 from torch_tpu.ir.files import PathLike, write_atomically
 from torch_tpu.ir.graph import Graph, Port
+from torch_tpu.ir.tensors import DType
 
 if TYPE_CHECKING:
     import onnx
@@ -61,7 +61,7 @@ def onnx_model(graph: Graph) -> "onnx.ModelProto":
 
 
 def _dtype(port: Port) -> np.dtype:
-    return np.dtype(ml_dtypes.bfloat16 if port.dtype == "bfloat16" else port.dtype)
+    return np.dtype(DType.BF16.numpy if port.dtype == "bfloat16" else port.dtype)
 
 
 def _user_order(port: Port) -> tuple[int, ...]:

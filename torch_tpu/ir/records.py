@@ -14,12 +14,11 @@ import typing
 from collections.abc import Mapping
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from torch_tpu.ir.errors import TpuError
 from torch_tpu.ir.ops import KINDS, Op
-from torch_tpu.ir.tensors import Tensor
+from torch_tpu.ir.tensors import DType, Tensor
 
 MAX_TEXT = 65_536
 _NOT_FINITE = ("inf", "-inf", "nan")
@@ -81,7 +80,7 @@ class Writer:
 
     def _array(self, array: np.ndarray) -> str:
         if id(array) not in self._array_names:
-            bf16 = array.dtype == ml_dtypes.bfloat16
+            bf16 = array.dtype.name == "bfloat16"
             name = self._array_names[id(array)] = f"{self.prefix}{len(self.arrays)}{'.bf16' if bf16 else ''}"
             self.arrays[name] = np.ascontiguousarray(array.view(np.uint16) if bf16 else array)
         return self._array_names[id(array)]
@@ -120,7 +119,7 @@ class Reader:
             return table[value]
         if hint is np.ndarray:
             array = self._arrays[_expect(value, str)]
-            return array.view(ml_dtypes.bfloat16) if value.endswith(".bf16") and array.dtype == np.uint16 else array
+            return array.view(DType.BF16.numpy) if value.endswith(".bf16") and array.dtype == np.uint16 else array
         if _is_union(hint):
             return self._choice(value, hint)
         if typing.get_origin(hint) is tuple:

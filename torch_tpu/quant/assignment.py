@@ -17,12 +17,13 @@ from torch_tpu.quant.bounds import float_inputs, interval_of, passes_values, uns
 from torch_tpu.quant.float_graph import Pin
 from torch_tpu.quant.multipliers import shares_clamp
 from torch_tpu.quant.policy import FLOATS
-from torch_tpu.quant.ranges import signal_to_noise
+from torch_tpu.quant.ranges import signal_to_noise, table_signal_to_noise
 from torch_tpu.quant.scales import fine_type, narrow_type, wide_type
 from torch_tpu.quant.survey import Survey, keeps_channels
 
 HEADROOM = 2.0  # 16 bits cover this many times what calibration saw
 LEAST_SNR = 20.0  # dB; under precision="auto", a tensor that 8 bits would leave below this takes 16
+LEAST_TABLE_SNR = 34.0  # the same after a table, whose input costs little to widen
 LEAST_GAIN = 1.5  # dB that per-channel scales must gain
 LEAST_GAIN_WITH_OP = 6.0  # the same, where they cost an op of their own
 SHARED_RATIO = 8  # parts of one tensor whose ranges differ more than this share 16 bits, not 8
@@ -220,10 +221,9 @@ class Assignment:
             return self.fine(x)
         chosen, seen = survey.entry(x)
         symmetric = (-chosen.threshold * (seen.minimum < 0), chosen.threshold * (seen.maximum > 0))
-        low, high = self._trimmed(x, (chosen.low, chosen.high) if scheme == "asymmetric" else symmetric, 256)
-        kind = narrow_type(low, high, scheme)
-        trimmed = (low, high) not in ((chosen.low, chosen.high), symmetric)
-        snr = signal_to_noise(seen.histogram, low, high) if seen.histogram and not trimmed else np.inf
+        low, high = self._trimmed(x, (chosen.low, chosen.high) if scheme == "asymmetric" else symmetric, 1024)
+        kind, spare = narrow_type(low, high, scheme), np.inf
+        tables = [op.steps for op in survey.users[x] if isinstance(op, ops.Formula)]
         convs = [op for op in survey.users[x] if isinstance(op, ops.Conv) and not self.is_float(op)]
         if convs and (channels := survey.channels(x)):
             bits = 4 if any(survey.precision[op] == "w4a8" for op in convs) else 8
@@ -231,9 +231,14 @@ class Assignment:
             best = max(others, key=lambda estimate: estimate.total, default=plain)
             least = self._least_gain(x, best.type, shared, plain.total)
             kind, _, snr = best if best.total - plain.total > least else plain
+            spare = snr - LEAST_SNR
+        elif seen.histogram and tables:
+            spare = min(table_signal_to_noise(seen.histogram, steps, kind) for steps in tables) - LEAST_TABLE_SNR
+        elif seen.histogram:
+            spare = signal_to_noise(seen.histogram, low, high) - LEAST_SNR
         auto = self.policy.precision == "auto" and self.policy.override(survey.layer(x)) is None
         collapses = not kind.per_channel and self._check_parts(x) > SHARED_RATIO * (1 if auto else 2)
-        return self.fine(x) if self.has_fine and (collapses or (auto and snr < LEAST_SNR)) else kind
+        return self.fine(x) if self.has_fine and (collapses or (auto and spare < 0)) else kind
 
     def _is_probability(self, x: Tensor) -> bool:
         """Attention weights average one over the row's length, which is a step or two of 8 bits."""

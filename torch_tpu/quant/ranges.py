@@ -1,12 +1,16 @@
 """Calibration methods: from a histogram to the range that 8 bits should cover."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from torch_tpu.device_sim.reference import evaluate
+from torch_tpu.ir.ops import Step
+from torch_tpu.ir.tensors import TensorType
 from torch_tpu.quant.histogram import HALF, Histogram
 from torch_tpu.quant.observer import Observation
+from torch_tpu.quant.scales import real_range
 
 PERCENTILE = 99.99
 _CANDIDATES = np.geomspace(1, 1 / 64, 97)  # fractions of the observed extremes, widest first
@@ -50,6 +54,18 @@ def signal_to_noise(histogram: Histogram, low: float, high: float) -> float:
         errors(histogram, np.array(low), np.array(high)).squared,
     )
     return float(10 * np.log10(signal / noise)) if signal > 0 and noise > 0 else np.inf
+
+
+def table_signal_to_noise(histogram: Histogram, steps: Sequence[Step], kind: TensorType) -> float:
+    """In dB, at the output of a formula whose input is rounded to `kind`."""
+    used = histogram.counts > 0
+    x, counts = histogram.centres[used], histogram.counts[used]
+    half_step = np.asarray(kind.scale) / 2
+    exact, *ends = (evaluate(steps, at) for at in (x, *(np.clip(x, *real_range(kind)) + d for d in (-half_step, half_step))))
+    with np.errstate(all="ignore"):
+        noise = (counts * (((ends[0] + ends[1]) / 2 - exact) ** 2 + (ends[1] - ends[0]) ** 2 / 12)).sum()
+        ratio = (counts * (exact - (counts * exact).sum() / counts.sum()) ** 2).sum() / noise
+        return float(np.nan_to_num(10 * np.log10(ratio), nan=-np.inf))
 
 
 def _minmax(histogram: Histogram, low: float, high: float) -> Range:

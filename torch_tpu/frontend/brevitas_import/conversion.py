@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-import functools
+import types
 from collections.abc import Iterator
 from typing import Any
 
@@ -42,7 +42,7 @@ def convert(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
         _run(converted, args, kwargs, perturbed=True)  # a scale that follows the input now shows itself
         for owner, name, watcher in sites:
             setattr(owner, name, watcher.freeze(owner))
-        converted.forward = functools.partial(_forward, converted)
+        converted.forward = types.MethodType(_forward, converted)
         converted.eval().requires_grad_(False)
         try:
             found = _leaves(_run(converted, args, kwargs))
