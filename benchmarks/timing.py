@@ -1,0 +1,32 @@
+"""Times rivals fairly on a machine whose speed drifts, and names that machine."""
+
+import platform
+import statistics
+import time
+from pathlib import Path
+
+_ROUNDS = 5
+_SETTLING_SECONDS = 0.02  # for the last rival's threads to stop spinning
+
+
+def interleaved(functions, budget=5.0):
+    """The median seconds of each function in a dict. They take turns, for about `budget` seconds in all."""
+    times = {name: [] for name in functions}
+    for function in functions.values():
+        function()
+    for _ in range(_ROUNDS):
+        for name, function in functions.items():
+            time.sleep(_SETTLING_SECONDS)
+            now = time.perf_counter()
+            end = now + budget / _ROUNDS / len(functions)
+            while now < end:
+                function()
+                start, now = now, time.perf_counter()
+                times[name].append(now - start)
+    return {name: statistics.median(each) for name, each in times.items()}
+
+
+def cpu_name():
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.exists() else []
+    return next((line.split(": ", 1)[1] for line in lines if line.startswith("model name")), platform.machine())
