@@ -62,6 +62,7 @@ def _calibrating(session: Session, method: str, distributed: bool) -> Iterator[C
                 _merge_ranks(collector)
         table._source = contents()
         session.configure(calibration=table._source)
+        session.table = table
     finally:
         session.configure()  # lets go of the observed graphs
 

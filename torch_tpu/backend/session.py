@@ -28,7 +28,7 @@ from torch_tpu.frontend.tracer import widened
 from torch_tpu.fx_passes.insert_observers import insert_observers
 from torch_tpu.ir.errors import TpuError, suggestion
 from torch_tpu.quant.policy import matches
-from torch_tpu.quant.table import Contents
+from torch_tpu.quant.table import CalibrationTable, Contents
 
 CURRENT: ContextVar["Call"] = ContextVar("torch_tpu call")
 _ALIASED = HostOp(
@@ -51,6 +51,7 @@ class Session:
         self.lock = threading.RLock()
         self.sites: dict[Hashable, Site] = {}
         self.collector: Collector | None = None
+        self.table: CalibrationTable | None = None  # the one that `calibrate` last yielded, which `refine` adds to
         self.trained = TrainedModel.of(self.root, compile_module) if "brevitas" in sys.modules else None
         self._said: set[Hashable] = set()
         self._audits: dict[Hashable, list[HostOp]] = {}
