@@ -41,11 +41,11 @@ class Family(NamedTuple):
 
     def tilings(self) -> list[Tiling]:
         last = len(self.shape) - 1
-        found = []
+        found, channel_tiles = [], self._channel_tiles()
         for rows, axis in self._row_tiles():
             others = tuple(other for other in range(last) if other != axis)
             sliding = (*others, axis) if axis is not None else others
-            for channels in self._channel_tiles():
+            for channels in channel_tiles:
                 tile = (*rows, channels)
                 found.append(Tiling(tile, (last, *sliding)))
                 if axis is not None and self.halos:

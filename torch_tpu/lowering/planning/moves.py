@@ -100,7 +100,7 @@ class Moves:
             return
         works = [task] if most_slices else self._longest_group(last)
         estimator = self._estimator(Family.of(works[::-1], target.lanes, self._room.capacity, most_slices))
-        footprint = Footprint(estimator.grid, task)
+        footprint = Footprint(estimator.grid, works[::-1])
         terms: list[Term] = []
         outputs: list[Edge] = []
         born: tuple[Buffer, ...] = ()

@@ -23,7 +23,7 @@ class Group(NamedTuple):
         last = self.works[-1]
         key = last.output.shape, self.tiling
         grid = grids.get(key) or grids.setdefault(key, Grid(last.output.shape, [self.tiling]))
-        footprint = Footprint(grid, last)
+        footprint = Footprint(grid, self.works)
         for work, escapes in zip(self.works[::-1], self.escaping[::-1], strict=True):
             footprint.add(work, escapes)
         if self.in_place:

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -48,7 +49,7 @@ class Work:
     def output(self) -> Tensor:
         return self.op.outputs[0]
 
-    @property
+    @cached_property
     def nbytes(self) -> int:
         return self.output.nbytes + sum(x.nbytes for x, _ in self.operands)
 
@@ -56,6 +57,11 @@ class Work:
         y = self.output
         fits = x.shape == y.shape and x.dtype.itemsize == y.dtype.itemsize
         return isinstance(self.op, ELEMENTWISE) and fits and x is not self.parameters
+
+    @cached_property
+    def crops(self) -> bool:
+        """Whether the whole output leaves an end of some input unread."""
+        return any(self.op.window(index, self.output.box) != x.box for index, x in enumerate(self.op.inputs))
 
     def smallest_tile(self) -> list[int]:
         shape = self.output.shape

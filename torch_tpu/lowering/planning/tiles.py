@@ -28,17 +28,17 @@ class Tiling(NamedTuple):
 class Cuts:
     """The ways in which some tilings cut one axis. An array over its entries lists the tiles of each way in turn."""
 
-    def __init__(self, axis: int, size: int, tilings: Sequence[Tiling]) -> None:
-        ways: dict[tuple[int, bool], int] = {}
-        picks = [ways.setdefault((t.tile[axis], t.keep and t.order[-1] == axis), len(ways)) for t in tilings]
-        tiles, keeps = np.array([tile for tile, _ in ways]), np.array([keep for _, keep in ways])
+    def __init__(self, axis: int, size: int, tiles: np.ndarray, keeps: np.ndarray) -> None:
+        ways: dict[int, int] = {}
+        picks = [ways.setdefault(way, len(ways)) for way in (2 * tiles + keeps).tolist()]
+        tiles, keeps = np.divmod(list(ways), 2)
         counts = -(-size // tiles)
         self.axis, self.picks = axis, np.array(picks)
         self.counts = counts[self.picks].astype(float)
         self.firsts = np.cumsum(counts) - counts
         self.lasts = self.firsts + counts - 1
         number, tile = np.arange(counts.sum()) - self.firsts.repeat(counts), tiles.repeat(counts)
-        self.keeps = keeps.repeat(counts) & (number > 0)
+        self.keeps = keeps.repeat(counts) * number > 0
         self.any_keeps = bool(keeps.any())
         self.lows, self.highs = number * tile, np.minimum(number * tile + tile, size)
 
@@ -70,7 +70,7 @@ class Track:
     @cached_property
     def halo_moves(self) -> tuple[np.ndarray, np.ndarray]:
         """The positions moved to the front of a buffer over one sweep, and the copies that takes."""
-        shift = self.low - np.roll(self.low, 1)
+        shift = self.low - _previous(self.low)
         moved = (self.fresh - self.low) * (shift > 0)
         return self.cuts.total(moved), self.cuts.total(-(-moved // np.maximum(shift, 1)))
 
@@ -83,8 +83,8 @@ class Track:
         """Each step still makes one position, so that no tile is empty."""
         if not self.cuts.any_keeps:
             return self
-        follows = self.cuts.keeps & (self.low >= np.roll(self.low, 1))
-        fresh = np.where(follows, np.clip(np.roll(self.high, 1), self.low, self.high - 1), self.low)
+        follows = self.cuts.keeps & (self.low >= _previous(self.low))
+        fresh = np.where(follows, np.clip(_previous(self.high), self.low, self.high - 1), self.low)
         return Track(self.cuts, self.low, self.high, fresh) if (fresh > self.low).any() else self
 
     def made_in_blocks(self, block: int) -> np.ndarray:
@@ -118,7 +118,7 @@ class Track:
         """Widened until a sweep misses no position."""
 
         def widen() -> tuple[np.ndarray, np.ndarray]:
-            low, high = np.minimum(self.low, np.roll(self.high, 1)), self.high.copy()
+            low, high = np.minimum(self.low, _previous(self.high)), self.high.copy()
             low[self.cuts.firsts], high[self.cuts.lasts] = 0, size
             return low, high
 
@@ -140,12 +140,28 @@ class Grid:
 
     def __init__(self, shape: Shape, tilings: Sequence[Tiling]) -> None:
         self.tilings = tilings
-        cuts = [Cuts(axis, size, tilings) for axis, size in enumerate(shape)]
-        self.tracks: Tracks = tuple(Track(cut, cut.lows, cut.highs) for cut in cuts)
-        self.counts = np.array([cut.counts for cut in cuts])
+        self._shape, self._tiles = shape, np.array([tiling.tile for tiling in tilings]).T
+        self.counts = np.ceil(np.array(shape)[:, None] / self._tiles)
         self.steps = self.counts.prod(0)
-        self._depth = np.argsort(np.array([tiling.order for tiling in tilings]), 1).T
-        self._visits: dict[tuple[int, ...], tuple[np.ndarray, np.ndarray]] = {}
+        self.is_cut: list[bool] = (self.counts.max(1) > 1).tolist()
+        self._tracks: dict[int, Track] = {}
+        once = np.ones(len(tilings))
+        self._visits: dict[tuple[int, ...], tuple[np.ndarray, np.ndarray]] = {(): (once, once)}
+
+    @cached_property
+    def _depth(self) -> np.ndarray:
+        """Each axis's place in the loop order."""
+        return np.argsort(np.array([tiling.order for tiling in self.tilings]), 1).T
+
+    @cached_property
+    def _keeps(self) -> np.ndarray:
+        return np.array([tiling.keep for tiling in self.tilings]) & (self._depth == len(self._shape) - 1)
+
+    def track(self, axis: int) -> Track:
+        if axis not in self._tracks:
+            cuts = Cuts(axis, self._shape[axis], self._tiles[axis], self._keeps[axis])
+            self._tracks[axis] = Track(cuts, cuts.lows, cuts.highs)
+        return self._tracks[axis]
 
     def visits(self, tracks: Tracks) -> tuple[np.ndarray, np.ndarray]:
         """How often a tensor's box changes, and how many sweeps over the tensor that makes."""
@@ -164,8 +180,10 @@ class Footprint:
     A guest is computed straight into the storage of its host, the output of the elementwise op that then overwrites it.
     """
 
-    def __init__(self, grid: Grid, last: Work) -> None:
-        self.wanted: dict[Tensor, Tracks] = {last.output: grid.tracks}
+    def __init__(self, grid: Grid, works: Sequence[Work]) -> None:
+        crops = any(work.crops for work in works)  # otherwise, an axis that is not cut is whole in every tensor
+        tracks = tuple(grid.track(axis) if cut or crops else None for axis, cut in enumerate(grid.is_cut))
+        self.wanted: dict[Tensor, Tracks] = {works[-1].output: tracks}
         self.made: dict[Tensor, Tracks] = {}
         self.readers: dict[Tensor, list[Work]] = {}
         self.hosts: dict[Tensor, Tensor] = {}
@@ -196,6 +214,10 @@ class Footprint:
 
     def inputs(self) -> dict[Tensor, Tracks]:
         return {x: tuple(track and track.with_halo for track in tracks) for x, tracks in self.wanted.items()}
+
+
+def _previous(values: np.ndarray) -> np.ndarray:
+    return np.concatenate((values[-1:], values[:-1]))
 
 
 def _fresh(tracks: Tracks) -> Tracks:
