@@ -144,17 +144,21 @@ ZOO = {
     "unet": (UNet, 224),
     "super_resolution": (super_resolution, 112),
 }
-_FRAMES = 8
+_FRAMES = {"r3d_18": 8}
+
+
+def as_inputs(name, images):
+    """The images at the model's size. A video is a pan across one image."""
+    inputs = functional.interpolate(images, ZOO[name][1], mode="bilinear", antialias=True)
+    if name in _FRAMES:
+        return torch.stack([inputs.roll(2 * frame, -1) for frame in range(_FRAMES[name])], 2)
+    return inputs
 
 
 def build(name, images):
-    """The model in eval mode, and the images as its inputs. A video is a pan across one image."""
-    make, side = ZOO[name]
+    """The model in eval mode, and the images as its inputs."""
     torch.manual_seed(0)
-    model, inputs = make(), functional.interpolate(images, side, mode="bilinear", antialias=True)
-    if any(isinstance(layer, nn.Conv3d) for layer in model.modules()):
-        inputs = torch.stack([inputs.roll(2 * frame, -1) for frame in range(_FRAMES)], 2)
-    model.eval()
+    model, inputs = ZOO[name][0]().eval(), as_inputs(name, images)
     for layer in model.modules():
         if isinstance(layer, nn.modules.batchnorm._BatchNorm):
             layer.train().momentum = None
