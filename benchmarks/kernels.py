@@ -105,7 +105,9 @@ def report(path, isa, peaks, bandwidth, threads, runs, top):
     print("| Layer | Kind | Compute, ms | Of peak | DMA, ms | Of bandwidth |\n|---|---|---|---|---|---|")
     slowest = sorted(layers, key=lambda op: -layers[op]["compute"] - layers[op]["copy"])[:top]
     for name, kind, row in [*((op.name, op.kind, layers[op]) for op in slowest), ("all", "", total)]:
-        shares = [f"{row[a] / row[b]:.0%}" if row[a] else "" for a, b in (("at_peak", "compute"), ("at_bandwidth", "copy"))]
+        shares = [
+            f"{row[a] / row[b]:.0%}" if row[a] else "" for a, b in (("at_peak", "compute"), ("at_bandwidth", "copy"))
+        ]
         print(f"| {name} | {kind} | {1e3 * row['compute']:.3f} | {shares[0]} | {1e3 * row['copy']:.3f} | {shares[1]} |")
 
 
