@@ -2,7 +2,6 @@
 
 import copy
 import dataclasses
-import types
 from collections.abc import Iterator
 from typing import Any
 
@@ -42,7 +41,7 @@ def convert(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
         _run(converted, args, kwargs, perturbed=True)  # a scale that follows the input now shows itself
         for owner, name, watcher in sites:
             setattr(owner, name, watcher.freeze(owner))
-        converted.forward = types.MethodType(_forward, converted)
+        converted.register_forward_hook(_return_tensors)
         converted.eval().requires_grad_(False)
         try:
             found = _leaves(_run(converted, args, kwargs))
@@ -108,8 +107,8 @@ def _run(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], pertur
     return model(*args, **kwargs)
 
 
-def _forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    return _plain_outputs(type(module).forward(module, *args, **kwargs))
+def _return_tensors(module: nn.Module, args: Any, outputs: Any) -> Any:
+    return _plain_outputs(outputs)
 
 
 def _plain_outputs(outputs: Any) -> Any:

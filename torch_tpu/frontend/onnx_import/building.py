@@ -72,6 +72,7 @@ def tensor_layer(node: Node, constants: dict[str, np.ndarray], held: dict[str, S
     attributes = _plain_attributes(node) | {k: v for k, v in context.items() if k in entry.signature.parameters}
     entry.signature.bind(*slots, **attributes)
     layer = Layer(node.name, entry.run, slots, attributes)
+    layer._tpu_outputs = node.outputs
     for key, tensor in buffers.items():
         layer.register_buffer(key, tensor)
     return layer

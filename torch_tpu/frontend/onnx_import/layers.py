@@ -18,6 +18,7 @@ class Layer(nn.Module):
     ) -> None:
         super().__init__()
         self._tpu_name = name
+        self._tpu_outputs: tuple[str, ...] = ()  # the file's names for its results, if they are tensors
         self.run = run
         self.slots = tuple(slots)
         self.attributes = attributes

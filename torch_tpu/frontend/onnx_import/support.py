@@ -5,10 +5,9 @@ from collections.abc import Iterator
 
 import onnx
 
-from torch_tpu.frontend.onnx_import import ops, qlinear  # noqa: F401 (importing `ops` fills the registry)
+from torch_tpu.frontend.onnx_import import UnsupportedOnnx, ops, qlinear  # noqa: F401 (`ops` fills the registry)
 from torch_tpu.frontend.onnx_import.graph import DTYPES, Graph, Node, type_name
 from torch_tpu.frontend.onnx_import.registry import OPS
-from torch_tpu.ir.errors import TpuError
 
 OLDEST_OPSET = 11
 _DYNAMIC_QUANTISATION = {"DynamicQuantizeLinear", "MatMulInteger", "ConvInteger"}
@@ -20,8 +19,8 @@ def supported_ops() -> list[str]:
 
 
 def require_supported(graph: Graph, path: str) -> None:
-    places = defaultdict(list)
-    for what, where in _problems(graph):
+    problems, places = list(_problems(graph)), defaultdict(list)
+    for what, where in problems:
         places[what].append(where)
     if not places:
         return
@@ -34,7 +33,8 @@ def require_supported(graph: Graph, path: str) -> None:
         remedy += " Dynamic quantisation has no scales to keep: use the float model, or a statically quantised one."
     if any(" in opset " in what for what in places):
         remedy += f" Opsets from {OLDEST_OPSET} are supported, and onnx.version_converter upgrades a file."
-    raise TpuError("\n".join([f"{path} uses ONNX features that are not supported:", *lines, remedy]))
+    message = "\n".join([f"{path} uses ONNX features that are not supported:", *lines, remedy])
+    raise UnsupportedOnnx(message, problems, remedy)
 
 
 def _problems(graph: Graph) -> Iterator[tuple[str, str]]:
