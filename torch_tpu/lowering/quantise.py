@@ -358,13 +358,15 @@ class _Rewriter:
             )
         channels = survey.channels(op.inputs[0])
         bits, means = 4 if survey.precision[op] == "w4a8" else 8, channels and channels.mean
+        table = survey.policy.calibration
+        refined = table.refinements.get(survey.layer(op.output).key) if table else None
 
         def make(weight: Tensor) -> IntegerWeight:
             if not np.isfinite(weight.data).all():  # type: ignore[arg-type]
                 raise RatioError
-            return quantise_weight(weight, op.groups, bits, self.types.dyadic, input_scales, means)
+            return quantise_weight(weight, op.groups, bits, self.types.dyadic, input_scales, means, refined)
 
-        recipe = bits, x.scale if x.per_channel else None, None if means is None else means.tobytes()
+        recipe = bits, x.scale if x.per_channel else None, None if means is None else means.tobytes(), refined
         return self.cache.get(op.weight, recipe, make)
 
     def _scan(self, op: Scan) -> None:
