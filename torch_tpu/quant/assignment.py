@@ -13,7 +13,7 @@ from torch_tpu.ir.errors import TpuError
 from torch_tpu.ir.graph import Graph, Scan
 from torch_tpu.ir.tensors import F32, DType, Tensor, TensorType
 from torch_tpu.quant import equalise
-from torch_tpu.quant.bounds import float_inputs, interval_of, passes_values, unsaturated
+from torch_tpu.quant.bounds import float_inputs, interval_of, passes_values, unclamped, unsaturated
 from torch_tpu.quant.float_graph import Pin
 from torch_tpu.quant.multipliers import shares_clamp
 from torch_tpu.quant.policy import FLOATS
@@ -203,8 +203,11 @@ class Assignment:
     def _trimmed(self, x: Tensor, interval: tuple[float, float], levels: int) -> tuple[float, float]:
         """Without the tails where all of the tensor's readers saturate."""
         users = self.survey.users[x]
-        only_tables = users and x not in self.exported and all(isinstance(op, ops.Formula) for op in users)
-        return unsaturated(users, interval, levels) if only_tables else interval
+        if not users or x in self.exported:
+            return interval
+        if len(users) == 1 and isinstance(users[0], ops.WeightedSum):
+            return unclamped(users[0], x, interval, self.survey.intervals)
+        return unsaturated(users, interval, levels) if all(isinstance(op, ops.Formula) for op in users) else interval
 
     def narrow(self, x: Tensor, shared: bool = False) -> TensorType:
         """Eight bits if they can hold the tensor. If `shared`, all of its readers will take this type as it is."""

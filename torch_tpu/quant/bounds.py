@@ -87,3 +87,20 @@ def unsaturated(formulas: Sequence[ops.Op], interval: Interval, levels: int) -> 
             return interval
         interval = min(float(x[first]), 0.0), max(float(x[last]), 0.0)
     return interval
+
+
+def unclamped(op: ops.WeightedSum, x: Tensor, interval: Interval, known: Mapping[Tensor, Interval]) -> Interval:
+    """The part of an input's interval outside which the sum is clamped, whatever the other input is.
+
+    A residual branch may fall far below zero, but before a ReLU only as much counts as the shortcut can make up.
+    """
+    end, index = op.epilogue, op.inputs.index(x)
+    if not isinstance(end, Affine) or op.inputs.count(x) > 1 or not (end.scale > 0).all():
+        return interval
+    rest = np.zeros((2, 1)) + end.shift
+    if len(op.inputs) == 2:
+        low, high = interval_of(op.inputs[1 - index], known)
+        rest = rest + np.array([[max(high, 0)], [min(low, 0)]]) * end.scale[1 - index]
+    with np.errstate(invalid="ignore"):
+        lows, highs = (np.array(end.clamp)[:, None] - rest) / end.scale[index]
+    return max(interval[0], min(float(lows.min()), 0.0)), min(interval[1], max(float(highs.max()), 0.0))

@@ -17,9 +17,9 @@ from torch_tpu.quant.observer import Channels
 from torch_tpu.quant.scales import narrow_type, real_range
 
 _SAMPLED_ROWS = 96
-# Exponents of a channel's range and of its weights' range. None reaches 1: a channel that was quiet in calibration keeps
-# room to be louder later.
-_EXPONENTS = ((0.25, 0.0), (0.5, 0.0), (0.8, 0.0), (0.5, 0.5), (0.8, 0.2))
+_EXPONENTS = ((0.5, 0.0), (0.75, 0.0), (1.0, 0.0), (0.5, 0.5), (0.8, 0.2))  # of a channel's range, and of its weights'
+_LEAST_ROOM = 1.25
+_USUAL_CREST = 8.0  # peak over RMS
 
 
 class Estimate(NamedTuple):
@@ -48,16 +48,24 @@ def _reader(op: Conv) -> _Reader:
     return _Reader(channel, np.square(weight).sum(1), weight.max(1), weight.shape[1])
 
 
+def _room(channels: Channels) -> np.ndarray:
+    """How many times its calibrated range a channel may reach on other data.
+
+    One channel's extremes rest on few values, and on fewer still if it seldom fires, which a high crest factor shows.
+    """
+    peak = np.maximum(-channels.minimum, channels.maximum)
+    crest = peak / np.sqrt(np.maximum(channels.mean_square, 1e-60))
+    return _LEAST_ROOM * np.maximum(crest / _USUAL_CREST, 1) * (1 + 16 / np.sqrt(channels.count))
+
+
 def estimates(
     plain: TensorType, channels: Channels, convs: Sequence[Conv], scheme: str, weight_bits: int
 ) -> list[Estimate]:
     """The estimate for `plain`, the type with one scale, and then for each candidate with a scale per channel."""
     readers = [_reader(op) for op in convs]
     floor, ceiling = real_range(plain)
-    low, high = (
-        np.clip(channels.minimum, floor, 0, dtype=np.float64),
-        np.clip(channels.maximum, 0, ceiling, dtype=np.float64),
-    )
+    room = _room(channels)
+    low, high = np.clip(channels.minimum * room, floor, 0), np.clip(channels.maximum * room, 0, ceiling)
     variance = np.maximum(channels.mean_square - channels.mean**2, 0)
     reach, weights = np.maximum(-low, high), np.zeros(len(low))
     for reader in readers:

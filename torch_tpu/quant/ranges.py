@@ -13,6 +13,8 @@ from torch_tpu.quant.observer import Observation
 from torch_tpu.quant.scales import real_range
 
 PERCENTILE = 99.99
+# Rounding errors cancel in a sum, and clipping errors, all of one sign and on the values that matter most, add up.
+_CLIPPING_WEIGHT = 4.0
 _CANDIDATES = np.geomspace(1, 1 / 64, 97)  # fractions of the observed extremes, widest first
 
 
@@ -28,6 +30,7 @@ class Errors(NamedTuple):
     """Sums over all values x and their quantised forms q."""
 
     squared: np.ndarray  # of (x − q)²
+    rounding: np.ndarray  # the part of that from values inside the range
     product: np.ndarray  # of x q
     energy: np.ndarray  # of q²
 
@@ -41,7 +44,7 @@ def errors(histogram: Histogram, low: np.ndarray, high: np.ndarray) -> Errors:
     inside = second[end] - second[start]
     product = inside + low * first[start] + high * (first[-1] - first[end])
     energy = inside + low**2 * count[start] + high**2 * (count[-1] - count[end]) + noise
-    return Errors(second[-1] - 2 * product + energy, product, energy)
+    return Errors(second[-1] - 2 * product + energy, noise, product, energy)
 
 
 def signal_to_noise(histogram: Histogram, low: float, high: float) -> float:
@@ -121,19 +124,12 @@ def _searching(loss: Callable[[Errors], np.ndarray]) -> Callable[[Histogram, flo
     return search
 
 
-_mse = _searching(lambda found: found.squared)
-
-
-def _auto(histogram: Histogram, low: float, high: float) -> Range:
-    return _mse(histogram, low, high)
-
-
 METHODS: dict[str, Callable[[Histogram, float, float], Range]] = {
-    "auto": _auto,
+    "auto": _searching(lambda found: found.rounding + _CLIPPING_WEIGHT * (found.squared - found.rounding)),
     "minmax": _minmax,
     "percentile": _percentile,
     "kl": _kl,
-    "mse": _mse,
+    "mse": _searching(lambda found: found.squared),
     "cosine": _searching(lambda found: -found.product / np.sqrt(np.maximum(found.energy, 1e-300))),
 }
 
