@@ -1,6 +1,9 @@
 """The one op by which imported models state their trained quantisers."""
 
 import torch
+from torch import fx
+
+from torch_tpu.frontend.graph import arguments, constant_of, op_of
 
 
 @torch.library.custom_op("torch_tpu::fake_quant", mutates_args=())
@@ -34,3 +37,20 @@ def _result_type(
     x: torch.Tensor, scale: torch.Tensor, zero_point: torch.Tensor, qmin: int, qmax: int, rounding: str
 ) -> torch.Tensor:
     return x / scale
+
+
+FAKE_QUANT = fake_quant._opoverload.overloadpacket
+
+
+def real_range(node: fx.Node, margin: int = 0) -> tuple[float, float] | None:
+    """What a `fake_quant` node can give in any channel, widened by `margin` steps. None if its grid is computed."""
+    args = arguments(node)
+    scale, zero_point = constant_of(args["scale"]), constant_of(args["zero_point"])
+    if scale is None or zero_point is None:
+        return None
+    low, high = (args["qmin"] - margin - zero_point) * scale, (args["qmax"] + margin - zero_point) * scale
+    return float(low.min()), float(high.max())
+
+
+def is_trained(graph: fx.Graph) -> bool:
+    return any(op_of(node) is FAKE_QUANT for node in graph.nodes)

@@ -116,7 +116,9 @@ class ActivationWatcher(Watcher):
         return self.module.fused_activation_quant_proxy.tensor_quant
 
     def replacement(self, grid: Grid) -> nn.Module:
-        return frozen.Quantiser(grid, _activation_of(self.module))
+        activation = _activation_of(self.module)
+        clamps_anyway = type(activation) is nn.ReLU and bool((grid.zero_point <= grid.qmin).all())
+        return frozen.Quantiser(grid, None if clamps_anyway else activation)
 
 
 class BareWatcher(ActivationWatcher):

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from torch_tpu.fx_passes.fold_constants import FAKE_QUANT
+from torch_tpu.frontend.fake_quant import FAKE_QUANT
 from torch_tpu.ir import ops
 from torch_tpu.ir.tensors import DType, TensorType
 from torch_tpu.lowering.builder import Builder, Known, Unsupported, Value, affine
