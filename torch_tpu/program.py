@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -49,7 +49,7 @@ class Program:
         self._executable = executable
         self._input_spec, self._output_spec = input_spec, output_spec
         self._input_names = [port.name for port in executable.graph.inputs]
-        self._comparison: Any = None
+        self._compare: Callable[[], Any] | None = None
         self._table: Any = None
         self._device: Device | None = None
 
@@ -95,7 +95,7 @@ class Program:
             from torch_tpu.device_sim.device import Device
 
             self._device = Device(self._executable)  # racing threads may each build one, which does no harm
-        return self._device.run(arrays, threads=_threads())
+        return self._device.run(arrays, threads=thread_count())
 
     def save(self, path: PathLike) -> None:
         """Writes one self-contained file, which `torch_tpu.load` reads."""
@@ -104,10 +104,13 @@ class Program:
         program_file.write(path, self._executable, self._input_spec, self._output_spec)
 
     def report(self, path: PathLike, comparison: Any = None, table: Any = None) -> Path:
-        """Writes one HTML file. A `Comparison` adds the error by layer, and a `CalibrationTable` the histograms."""
+        """Writes one HTML file. A `Comparison` adds the error by layer, and a `CalibrationTable` the histograms.
+
+        A program that `export` returned brings both itself, for as long as its model is alive and unchanged.
+        """
         from torch_tpu.diagnostics.report import write_report
 
-        comparison = self._comparison if comparison is None else comparison
+        comparison = self._compare() if comparison is None and self._compare else comparison
         write_report(path, self._executable, comparison, self._table if table is None else table)
         return Path(path)
 
@@ -140,7 +143,7 @@ class Program:
         return f"<Program ({inputs}) -> ({outputs}), {len(self.ops)} ops on {self.target.name}>"
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_device": None}
+        return {**vars(self), "_device": None, "_compare": None}
 
 
 def load(path: PathLike) -> Program:
@@ -164,9 +167,9 @@ def _describe(port: Port) -> PortInfo:
     return PortInfo(port.name, port.shape, port.dtype, kind.scale, kind.zero_point, port.order[-1])
 
 
-def _threads() -> int:
+def thread_count() -> int:
     if "torch" in sys.modules:
-        return sys.modules["torch"].get_num_threads()
+        return sys.modules["torch"].get_numthread_count()
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     asked = os.environ.get("OMP_NUM_THREADS", "")
     return max(1, min(int(asked), cores)) if asked.isdecimal() else cores

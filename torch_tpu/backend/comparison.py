@@ -1,132 +1,147 @@
 """`compare`: the device against eager, layer by layer, and against the reference, bit by bit."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
 
 from torch_tpu.backend.audit import tensors_in
-from torch_tpu.backend.inspection import copied, inspect_call, precision_of
-from torch_tpu.backend.pipeline import DeviceStage, lower_stages
+from torch_tpu.backend.blame import error_power, split_errors
+from torch_tpu.backend.inspection import copied, device_stages, inspect_call, precision_of
 from torch_tpu.backend.session import Call, Session, session_of
+from torch_tpu.backend.stage_runs import GraphRun, StageRun, graph_runs, stage_runs
 from torch_tpu.device_sim import reference
-from torch_tpu.device_sim.device import Device
 from torch_tpu.diagnostics.comparison import Comparison, Layer
-from torch_tpu.diagnostics.similarity import similarity
-from torch_tpu.frontend.graph import layer_of, run
+from torch_tpu.diagnostics.range_use import range_use
+from torch_tpu.diagnostics.similarity import Similarity, similarity
 from torch_tpu.frontend.tracer import widened
 from torch_tpu.ir import ops
 from torch_tpu.ir.errors import TpuError
 from torch_tpu.ir.graph import Scan
 from torch_tpu.ir.tensors import Tensor
-from torch_tpu.lowering.planning import plan
-from torch_tpu.quant.float_graph import FloatGraph
+from torch_tpu.quant.bounds import passes_values
 
+__all__ = ["StageRun", "compare", "stage_runs"]
 
-class StageRun(NamedTuple):
-    """One program of a call. By tensor name, `truth` has the float graph's values and `stored` the device's."""
-
-    source: FloatGraph
-    stage: DeviceStage
-    truth: dict[str, np.ndarray]
-    stored: dict[str, np.ndarray]
-    mismatches: list[str]
+# The least cosine and euclidean similarity. These catch breakage; a working model is far above them.
+_FLOORS = {"f32": (0.9999, 0.999), "bf16": (0.95, 0.85), "f16": (0.95, 0.85)}
+_INTEGER_FLOORS = (0.9, 0.5)
 
 
 def compare(compiled: Any, /, *args: Any, **kwargs: Any) -> Comparison:
-    """Runs the model on the device and in eager, and measures how far apart they are. The arguments are left alone."""
+    """Runs the model on the device and in eager, and says how far apart they are and which layers are to blame.
+
+    The arguments are left alone.
+    """
     return compare_call(session_of(compiled), args, kwargs)[0]
 
 
 def compare_call(session: Session, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Comparison, Call]:
     call, result = inspect_call(session, args, kwargs)
+    return comparison_of(call, compare_outputs(eager_result(session, args, kwargs), result)), call
+
+
+def eager_result(session: Session, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    own_args, own_kwargs = copied((tuple(args), dict(kwargs)))
     with torch.no_grad():
-        own_args, own_kwargs = copied((tuple(args), dict(kwargs)))
-        expected = list(tensors_in(session.eager(*own_args, **own_kwargs)))
-    actual = [y for _, y in tensors_in(result)]
-    if len(actual) != len(expected):
+        return session.eager(*own_args, **own_kwargs)
+
+
+def compare_outputs(expected: Any, actual: Any) -> list[Similarity]:
+    wanted, got = list(tensors_in(expected)), list(tensors_in(actual))
+    if len(got) != len(wanted):
         raise TpuError(
-            f"The device returned {len(actual)} tensors and eager {len(expected)}, so they took different branches. Try other inputs."
+            f"The device returned {len(got)} tensors and eager {len(wanted)}, so they took different branches. "
+            "Try other inputs."
         )
-    names = [path if path and not path[0].isdigit() else f"output.{path}".rstrip(".") for path, _ in expected]
-    outputs = [
-        similarity(name, widened(want).numpy(), widened(got).numpy())
-        for name, (_, want), got in zip(names, expected, actual, strict=True)
+    names = [path if path and not path[0].isdigit() else f"output.{path}".rstrip(".") for path, _ in wanted]
+    return [
+        similarity(name, widened(want).numpy(), widened(y).numpy())
+        for name, (_, want), (_, y) in zip(names, wanted, got, strict=True)
     ]
+
+
+def parity_floors(session: Session, call: Call) -> tuple[float, float]:
+    """The cosine and euclidean floors of the coarsest precision that was asked for, or under "auto" that ran."""
+    policy = session.settings.policy
+    used = {policy.precision, *(precision for _, precision in policy.overrides)}
+    if "auto" in used:
+        computing = (op for stage in device_stages(call) for op in stage.graph.walk())
+        used = {precision_of(op) for op in computing if any(x.type.scale != 1 or x.dtype.is_float for x in op.inputs)}
+    return min((_FLOORS.get(precision, _INTEGER_FLOORS) for precision in used), default=_INTEGER_FLOORS)
+
+
+def comparison_of(call: Call, outputs: list[Similarity], effects: bool = True, checked: bool = True) -> Comparison:
     layers, mismatches = [], []
-    for stage_run in stage_runs(call):
-        layers += _layers(stage_run)
-        mismatches += stage_run.mismatches
-    return Comparison(layers, outputs, mismatches), call
+    for graph_run in graph_runs(call, checked):
+        layers += _layers(graph_run, effects)
+        mismatches += [name for stage in graph_run.stages for name in stage.mismatches]
+    total = sum(error_power(layer.effect_db) for layer in layers) or 1.0
+    return Comparison([replace(y, share=error_power(y.effect_db) / total) for y in layers], outputs, mismatches)
 
 
-def stage_runs(call: Call) -> Iterator[StageRun]:
-    for visit in call.visits:
-        captured, compiled = visit.variant.captured, visit.variant.compiled
-        if captured is None or compiled is None:
+def _layers(graph_run: GraphRun, effects: bool) -> list[Layer]:
+    layers, actual = {}, {}
+    for stage_run in graph_run.stages:
+        for layer, name, values in _measured(stage_run):
+            if (node := stage_run.nodes[name]) not in layers:
+                exact = graph_run.values[node]
+                layers[node], actual[node] = layer, torch.from_numpy(values).to(exact.dtype).reshape(exact.shape)
+    with torch.no_grad(), torch.autocast("cpu", enabled=False):
+        splits = split_errors(graph_run.graph, graph_run.values, actual, effects)
+    return [replace(layer, **splits[node]._asdict()) for node, layer in layers.items()]
+
+
+def _measured(stage_run: StageRun) -> Iterator[tuple[Layer, str, np.ndarray]]:
+    """Each quantised input and each layer that computes, with its tensor's name and real values, in ATen's order."""
+    source, graph = stage_run.source, stage_run.stage.graph
+    origins = {x.name: (x, origin) for x, origin in source.notes.origins.items()}
+    keys = {op.output.name: source.notes.layers[op.output].key for op in source.graph.ops}
+    computing, users = defaultdict(list), defaultdict(list)
+    for op in graph.ops:
+        if op.output.name in keys and not isinstance(op, ops.Reshape | ops.Strided):
+            computing[keys[op.output.name].partition("[")[0]].append(op)
+    for op in source.graph.ops:
+        for x in op.inputs:
+            users[x].append(op)
+    bodies = {op.name: op.body.ops for op in source.graph.ops if isinstance(op, Scan)}
+    rounded = [port.tensor for port in graph.inputs if port.is_float and not port.tensor.dtype.is_float]
+    for y in (*rounded, *(y for op in graph.ops for y in op.outputs)):
+        if y.name not in stage_run.truth:
             continue
-        graph, floats = call.session.float_graph(captured), dict[str, Any]()
-        inputs = visit.inputs or []
-        with torch.no_grad(), torch.autocast("cpu", enabled=False):
-            run(graph, inputs, lambda node, value, floats=floats: floats.setdefault(layer_of(node).key, value))  # type: ignore[misc]
-        values = {**dict(enumerate(inputs)), **compiled.constants}
-        for step, (_, source) in zip(compiled.steps, lower_stages(graph)[0], strict=True):
-            given = [values[number] for number in step.inputs]
-            results = step.run(given)
-            values.update(zip(step.outputs, results, strict=True))
-            if source is not None and isinstance(step.run, DeviceStage):
-                truth = {
-                    tensor.name: np.atleast_1d(floats[origin.layer.key].numpy()).transpose(origin.order)
-                    for tensor, origin in source.notes.origins.items()
-                    if origin.order is not None and isinstance(floats.get(origin.layer.key), torch.Tensor)
-                }
-                yield StageRun(source, step.run, truth, *_device_tensors(step.run, given, results))
+        (real, (layer, order, _)), exact, stored = origins[y.name], stage_run.truth[y.name], stage_run.stored[y.name]
+        own = computing[layer.key.partition("[")[0]]
+        if own:
+            main = max(own, key=lambda op: (op.macs, op.epilogue is not None))
+            labels = main.kind, precision_of(main)
+        elif y in rounded:
+            labels = "input", f"int{8 * y.dtype.itemsize}"
+        else:
+            continue
+        values = reference.dequantise(stored, y.type) if exact.dtype.kind == "f" else stored.copy()
+        found = similarity(layer.name, exact, values)
+        inside = [inner for op in own for inner in bodies.get(op.name, ())]
+        near = [source.notes.layers[op.output].name for op in (*inside, *_readers(real, users))]
+        yield (
+            Layer(
+                *(found.name, found.cosine, found.euclidean, found.sqnr_db, *labels, layer.source),
+                **range_use(exact, stored, y.type)._asdict(),
+                neighbours=tuple(dict.fromkeys(near)),
+            ),
+            y.name,
+            values.transpose(np.argsort(order or ())),
+        )
 
 
-def _device_tensors(
-    stage: DeviceStage, inputs: Sequence[torch.Tensor], results: Sequence[torch.Tensor]
-) -> tuple[dict[str, np.ndarray], list[str]]:
-    """Every tensor as the device computes it when planned to keep them all, and the ops where the reference disagrees."""
-    graph = stage.graph
-    executable = plan(graph, stage.settings.policy.target, keep_all=True)
-    trace = Device(executable).trace([x.numpy() for x in inputs], threads=torch.get_num_threads())
-    places = {place.name: place for place in executable.placements if place.memory == 0 and place.strides}
-
-    def read(x: Tensor) -> np.ndarray:
-        if x.data is not None:
-            return x.data
-        return np.ndarray(x.shape, x.dtype.numpy, trace.ddr, places[x.name].offset, places[x.name].strides)
-
-    stored = {
-        x.name: read(x) for x in (*(port.tensor for port in graph.inputs), *(y for op in graph.ops for y in op.outputs))
-    }
-    mismatches = []
-    for op in filter(_is_exact, graph.ops):
-        expected = reference.run_op(op, [read(x) for x in op.inputs])
-        if not all(
-            np.array_equal(want, stored[y.name], equal_nan=y.dtype.is_float)
-            for y, want in zip(op.outputs, expected, strict=True)
-        ):
-            mismatches.append(op.name)
-    if all(map(_is_exact, graph.ops)):  # then the plan that calls use must give the very same outputs
-        pairs = zip(graph.outputs, trace.outputs, results, strict=True)
-        mismatches += [port.name for port, kept, y in pairs if kept.tobytes() != y.numpy().tobytes()]
-    return stored, mismatches
-
-
-def _is_exact(op: ops.Op) -> bool:
-    if isinstance(op, Scan):
-        return all(map(_is_exact, op.body.ops))
-    return isinstance(op, ops.Movement | ops.Convert) or not any(x.dtype.is_float for x in op.inputs)
-
-
-def _layers(stage_run: StageRun) -> Iterator[Layer]:
-    for op in stage_run.stage.graph.ops:
-        y = op.outputs[-1]
-        if y.name in stage_run.truth and not isinstance(op, ops.Reshape | ops.Strided):
-            truth, stored = stage_run.truth[y.name], stage_run.stored[y.name]
-            found = similarity(
-                op.name, truth, reference.dequantise(stored, y.type) if truth.dtype.kind == "f" else stored
-            )
-            yield Layer(op.name, found.cosine, found.euclidean, found.sqnr_db, op.kind, precision_of(op), op.source)
+def _readers(x: Tensor, users: Mapping[Tensor, list[ops.Op]]) -> list[ops.Op]:
+    """The ops that compute with a tensor's values, wherever copies take them."""
+    found, pending = dict[ops.Op, None](), [x]
+    while pending:
+        for op in users[pending.pop()]:
+            if op not in found:
+                found[op] = None
+                pending += [op.output] if passes_values(op) else []
+    return [op for op in found if not isinstance(op, ops.Movement)]

@@ -1,31 +1,29 @@
 """`export`: one call of a model as one self-contained Program."""
 
-from collections.abc import Mapping, Sequence
+import weakref
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import torch
 from torch import fx
 
 from torch_tpu.backend.audit import tensors_in
-from torch_tpu.backend.inspection import inspect_call
+from torch_tpu.backend.comparison import compare_call
+from torch_tpu.backend.inspection import copied, inspect_call
 from torch_tpu.backend.names import parameter_names, unwrapped
 from torch_tpu.backend.pipeline import build_stage, lower_stages, simplify
-from torch_tpu.backend.session import Call, session_of
+from torch_tpu.backend.pixel_input import from_pixels
+from torch_tpu.backend.session import Call, Session, session_of
+from torch_tpu.diagnostics.comparison import Comparison
 from torch_tpu.frontend.graph import Layer, add_constant, ancestors, extract, inputs_of, layer_of, outputs_of
 from torch_tpu.frontend.tracer import widened
-from torch_tpu.ir import nesting, ops
+from torch_tpu.ir import nesting
 from torch_tpu.ir.errors import TpuError, suggestion
 from torch_tpu.ir.graph import Port
-from torch_tpu.ir.tensors import DType, Tensor, TensorType
-from torch_tpu.lowering.builder import affine
 from torch_tpu.lowering.lower import lower
 from torch_tpu.program import Program
-from torch_tpu.quant.float_graph import FloatGraph
 from torch_tpu.quant.table import CalibrationTable
-
-_LAYOUTS = {"nchw": (0, 1, 2, 3), "nhwc": (0, 2, 3, 1)}
 
 
 def export(
@@ -45,10 +43,12 @@ def export(
     """
     session = session_of(compiled)
     call, result = inspect_call(session, args, kwargs, tracing=True)
-    given = nesting.flatten_call(
-        call.args, call.kwargs, parameter_names(session.eager if session.root is None else session.root.forward)
-    )
+    parameters = parameter_names(session.eager if session.root is None else session.root.forward)
+    imported: Any = session.root if type(session.root).__name__ == "OnnxModel" else None  # its file names the ports
+    given = nesting.flatten_call(call.args, call.kwargs, imported.input_names if imported else parameters)
     traced, returned = _whole_graph(call, result, given, cut_at)
+    if imported and cut_at is None:
+        returned = returned._replace(names=list(imported.output_names))
     settings = session.settings_for(call)
     graph = simplify(traced, settings.policy.may_quantise)
     source = lower(graph).graph
@@ -63,11 +63,25 @@ def export(
     inputs = _named(source.graph.inputs, given)
     source = replace(source, graph=replace(source.graph, inputs=inputs, outputs=_named(source.graph.outputs, returned)))
     if pixel_input is not None:
-        source = _from_pixels(source, pixel_input, settings.policy.may_quantise)
+        source = from_pixels(source, pixel_input, settings.policy.may_quantise)
     stage = build_stage(source, settings, call.visits[0].site.cache, integer_outputs)
     program = Program(stage.program._executable, input_spec=given.spec, output_spec=returned.spec)
     program._table = settings.policy.calibration and CalibrationTable(settings.policy.calibration)
+    if cut_at is None:
+        program._compare = _comparer(session, copied((args, kwargs)))
     return program
+
+
+def _comparer(session: Session, arguments: Any) -> Callable[[], Comparison | None]:
+    """Compares for the report, when asked, if the model is still there and still the one that was exported."""
+    alive, settings, digest = weakref.ref(session), session.settings, session.check_weights(*arguments)
+
+    def compare() -> Comparison | None:
+        if (now := alive()) is None or now.is_training or now.collector or now.settings is not settings:
+            return None
+        return compare_call(now, *arguments)[0] if now.check_weights(*arguments) == digest else None
+
+    return compare
 
 
 def _named(ports: Sequence[Port], flat: nesting.Flat) -> tuple[Port, ...]:
@@ -157,57 +171,4 @@ def _cut(graph: fx.Graph, cut_at: str | Sequence[str]) -> tuple[list[fx.Node], n
     nested = {name: group[0] if len(group) == 1 else tuple(group) for name, group in blanks.items()}
     return [node for group in found.values() for node in group], nesting.flatten(
         nested[cut_at] if isinstance(cut_at, str) else nested
-    )
-
-
-def _from_pixels(source: FloatGraph, options: Mapping[str, Any], integer: bool) -> FloatGraph:
-    usage = (
-        "Pass pixel_input={'mean': ..., 'std': ..., 'layout': 'nchw' or 'nhwc'}, with a number or one for each channel."
-    )
-    port = source.graph.inputs[0]
-    if len(port.shape) != 4 or not port.is_float:
-        raise TpuError(
-            f"pixel_input needs a float image as the first input, and {port.name} is {port.dtype}{list(port.shape)}. Leave it out."
-        )
-    try:
-        layout = _LAYOUTS[options.get("layout", "nchw").lower()]
-        mean, std = (
-            np.broadcast_to(np.array(options.get(key, value), np.float64), port.shape[1])
-            for key, value in (("mean", 0), ("std", 1))
-        )
-        sound = set(options) <= {"mean", "std", "layout"} and np.isfinite([mean, std]).all() and (std > 0).all()
-    except (AttributeError, KeyError, TypeError, ValueError):
-        sound = False
-    if not sound:
-        raise TpuError(f"pixel_input is {options!r}. {usage}")
-    order, x, notes = _LAYOUTS["nhwc"], port.tensor, source.notes
-
-    def tensor(role: str, kind: TensorType) -> Tensor:
-        made = Tensor(f"{x.name}.{role}", tuple(port.shape[axis] for axis in order), kind)
-        notes.layers[made] = notes.layers[x]
-        return made
-
-    pixels = tensor("pixels", TensorType.plain(DType.U8))
-    real, scaled = pixels if integer else tensor("real", x.type), x if port.order == order else tensor("scaled", x.type)
-    notes.origins[scaled] = notes.origins[x]
-    steps: list[ops.Op] = [] if integer else [ops.Convert(name=real.name, inputs=(pixels,), outputs=(real,))]
-    steps.append(
-        ops.WeightedSum(
-            name=scaled.name, inputs=(real,), outputs=(scaled,), epilogue=affine(1 / 255 / std, shift=-mean / std)
-        )
-    )
-    if scaled is not x:
-        moves = tuple(order.index(axis) for axis in port.order)
-        steps.append(
-            ops.Strided(name=x.name, inputs=(scaled,), outputs=(x,), order=moves, starts=(0,) * 4, steps=(1,) * 4)
-        )
-    camera = Port(
-        port.name,
-        pixels,
-        tuple(port.shape[axis] for axis in layout),
-        tuple(layout.index(axis) for axis in order),
-        "uint8",
-    )
-    return replace(
-        source, graph=replace(source.graph, inputs=(camera, *source.graph.inputs[1:]), ops=(*steps, *source.graph.ops))
     )

@@ -7,6 +7,7 @@ import numpy as np
 
 from torch_tpu.device_sim import shadow
 from torch_tpu.device_sim.command_rules import ELEMENTWISE, REMEDY, Broken, CommandRules, check_tables, command_error
+from torch_tpu.device_sim.timeline import timeline
 from torch_tpu.ir import cost
 from torch_tpu.ir.command_words import views_of
 from torch_tpu.ir.commands import DDR, Command, Compute, Dma, Repeat, View
@@ -28,7 +29,8 @@ def check(executable: Executable) -> None:
 
     Views are aligned, in bounds and match their ops. Constants are never written, and nothing is read before it is.
     Compute finds its own parameters where it looks for them. Two commands on different engines that touch one byte, one
-    of them writing, are ordered by waits. Every output is written.
+    of them writing, are ordered by waits. Every output is written. The cycles and traffic in `stats`, if it states any,
+    are what the device counts.
     """
     check_tables(executable)
     rules, trace = CommandRules(executable), _Trace(executable)
@@ -56,6 +58,16 @@ def check(executable: Executable) -> None:
         raise command_error(
             executable, fault.command - 1, fault.rule.format(other=fault.other - 1, place=place)
         ) from None
+    _check_counts(executable)
+
+
+def _check_counts(executable: Executable) -> None:
+    stated = executable.stats.cycles, executable.stats.ddr_bytes
+    if any(stated) and stated != ((counted := timeline(executable)).cycles, counted.ddr_bytes):
+        raise VerifyError(
+            f"The program states {stated[0]:,} cycles and {stated[1]:,} bytes of traffic, but the device counts "
+            f"{counted.cycles:,} and {counted.ddr_bytes:,}. {REMEDY}"
+        )
 
 
 def _limit(amount: int, most: int) -> None:

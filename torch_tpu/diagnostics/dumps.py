@@ -4,6 +4,7 @@ Tensors are the op graph's: stored values, channels last, by name. A scan's body
 """
 
 import dataclasses
+import tokenize
 import urllib.parse
 import zipfile
 import zlib
@@ -19,6 +20,7 @@ from torch_tpu.ir.files import PathLike, replacing
 from torch_tpu.ir.graph import Graph
 from torch_tpu.ir.neuron_map import Entry, neuron_map
 from torch_tpu.ir.tensors import Tensor
+from torch_tpu.ir.text import shape_text
 
 Tensors = dict[str, np.ndarray]
 MAX_NPZ_BYTES = 2**34
@@ -33,6 +35,31 @@ class Difference(NamedTuple):
     wrong: int
     max_error: float
     first: int
+
+
+class Summary(NamedTuple):
+    """The figures leave out NaN, which `nans` counts."""
+
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    min: float | None
+    max: float | None
+    mean: float | None
+    nans: int
+
+    def row(self) -> tuple[object, ...]:
+        return (*self[:2], shape_text(self.shape), *self[3:])
+
+
+def summary(name: str, array: np.ndarray) -> Summary:
+    values = portable(array).ravel()
+    values = values[~np.isnan(values)] if values.dtype.kind == "f" else values.astype(np.int64)
+    with np.errstate(all="ignore"):
+        low, high, mean = (
+            (values.min().item(), values.max().item(), float(values.mean(dtype=float))) if values.size else [None] * 3
+        )
+    return Summary(name, array.dtype.name, array.shape, low, high, mean, array.size - values.size)
 
 
 def graph_tensors(graph: Graph) -> dict[str, Tensor]:
@@ -165,11 +192,41 @@ def read_npz(path: PathLike) -> Tensors:
                     tensors[name] = np.lib.format.read_array(file, allow_pickle=False)
     except OSError as error:
         raise TpuError(f"Cannot read {path}: {error.strerror or error}. Check the path.") from error
-    except (zipfile.BadZipFile, zlib.error, ValueError, EOFError, MemoryError, RuntimeError, SyntaxError) as error:
+    except (
+        zipfile.BadZipFile,
+        zlib.error,
+        ValueError,
+        EOFError,
+        MemoryError,
+        RuntimeError,
+        SyntaxError,
+        tokenize.TokenError,
+    ) as error:
         raise TpuError(f"{path} is not an npz file of plain arrays ({error}). Write the dump again.") from error
     if odd := [name for name, array in tensors.items() if array.dtype.kind not in "biuf"]:
         raise TpuError(f"{path}: {odd[0]} does not hold real numbers. Save only numeric arrays in it.")
     return tensors
+
+
+def read_npy(path: PathLike) -> np.ndarray:
+    """Mapped, so that only the rows in use are read."""
+    try:
+        array = np.lib.format.open_memmap(path, "r")
+    except OSError as error:
+        raise TpuError(f"Cannot read {path}: {error.strerror or error}. Check the path.") from error
+    except (ValueError, EOFError, SyntaxError, OverflowError, tokenize.TokenError) as error:
+        raise TpuError(f"{path} is not a whole .npy file of plain numbers ({error}). Save it again.") from error
+    if array.dtype.kind not in "biuf":
+        raise TpuError(f"{path} holds {array.dtype}, not real numbers. Save a numeric array in it.")
+    return np.asarray(array)
+
+
+def read_raw_input(executable: Executable, path: PathLike) -> list[np.ndarray]:
+    """The file holds the inputs' stored bytes one after another, as a golden sample's `input.bin` does."""
+    inputs = [port.tensor for port in executable.graph.inputs]
+    ends = np.cumsum([0, *(x.nbytes for x in inputs)])
+    data = read_bytes(path, "raw input", int(ends[-1]))
+    return [data[at : at + x.nbytes].view(x.dtype.numpy).reshape(x.shape) for x, at in zip(inputs, ends, strict=False)]
 
 
 def read_bytes(path: PathLike, what: str, nbytes: int, *, or_more: bool = False) -> np.ndarray:

@@ -143,11 +143,8 @@ def read_golden(folder: PathLike) -> tuple[Executable, int]:
     return executable, samples
 
 
-def replay(folder: PathLike, raw_input: PathLike, image: PathLike) -> None:
-    """Runs the folder's `cmdbuf.bin` and `weight.bin`, as they are now, and writes all of DDR to `image`.
-
-    `raw_input` holds the inputs' stored bytes one after another, as each sample's `input.bin` does.
-    """
+def read_as_edited(folder: PathLike) -> tuple[Executable, np.ndarray]:
+    """The program with the folder's `cmdbuf.bin` as it is now, verified, and the constants in its `weight.bin`."""
     e, _ = read_golden(folder)
     path = Path(folder, "cmdbuf.bin")
     words = dumps.read_bytes(path, "command buffer", path.stat().st_size // 8 * 8 if path.is_file() else 0)
@@ -156,20 +153,17 @@ def replay(folder: PathLike, raw_input: PathLike, image: PathLike) -> None:
         hazards.check(e)
     constants = dumps.read_bytes(Path(folder, "weight.bin"), "weight image", e.constant_bytes)
     _check_indices(e, constants)
-    inputs = [port.tensor for port in e.graph.inputs]
-    ends = np.cumsum([0, *(x.nbytes for x in inputs)])
-    data = dumps.read_bytes(raw_input, "raw input", int(ends[-1]))
-    stored = [
-        data[at : at + x.nbytes].view(x.dtype.numpy).reshape(x.shape) for x, at in zip(inputs, ends, strict=False)
-    ]
-    write_atomically(image, dumps.memory_image(e, stored, constants).tobytes())
+    return e, constants
+
+
+def read_vectors(folder: PathLike, sample: int = 0) -> dumps.Tensors:
+    return _vectors(folder, *read_golden(folder), sample)
 
 
 def compare_image(folder: PathLike, image: PathLike, sample: int = 0) -> ImageComparison:
     """Compares a dump of DDR, from address 0, with the program's constants and one sample's golden vectors."""
     e, samples = read_golden(folder)
-    if not 0 <= sample < samples:
-        raise TpuError(f"{folder} has no sample {sample}. Choose from 0 to {samples - 1}.")
+    vectors = _vectors(folder, e, samples, sample)
     ddr = dumps.read_bytes(image, "memory image", e.memory_bytes[0], or_more=True)
     changed, constants = ddr[: e.constant_bytes] != constant_image(e), []
     for entry in neuron_map(e):
@@ -177,14 +171,22 @@ def compare_image(folder: PathLike, image: PathLike, sample: int = 0) -> ImageCo
         if entry.role not in ("input", "output", "activation") and part.any():
             address = entry.offset + int(part.argmax())
             constants.append(LayerCheck(entry.layer, entry.name, address, entry.nbytes, int(part.sum()), 0.0))
-    stems, found, layers = _stems(e.graph), dumps.extract(e, ddr), []
+    found, layers = dumps.extract(e, ddr), []
     for name, entry in dumps.kept_entries(e).items():
-        got = found[name]
-        golden = dumps.read_bytes(Path(folder, f"sample{sample}", f"{stems[name]}.bin"), "golden vector", got.nbytes)
-        d = dumps.difference(name, golden.view(got.dtype).reshape(got.shape), got)
-        address = entry.offset + int(np.dot(np.unravel_index(max(d.first, 0), got.shape), entry.strides))
+        d = dumps.difference(name, vectors[name], found[name])
+        address = entry.offset + int(np.dot(np.unravel_index(max(d.first, 0), found[name].shape), entry.strides))
         layers.append(LayerCheck(entry.layer, name, address, d.size, d.wrong, d.max_error))
     return ImageComparison(tuple(constants), tuple(layers))
+
+
+def _vectors(folder: PathLike, e: Executable, samples: int, sample: int) -> dumps.Tensors:
+    if not 0 <= sample < samples:
+        raise TpuError(f"{folder} has no sample {sample}. Choose from 0 to {samples - 1}.")
+    stems, vectors = _stems(e.graph), {}
+    for name, x in dumps.graph_tensors(e.graph).items():
+        data = dumps.read_bytes(Path(folder, f"sample{sample}", f"{stems[name]}.bin"), "golden vector", x.nbytes)
+        vectors[name] = data.view(x.dtype.numpy).reshape(x.shape)
+    return vectors
 
 
 def _check_indices(e: Executable, constants: np.ndarray) -> None:

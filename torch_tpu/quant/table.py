@@ -1,18 +1,22 @@
 """The calibration table."""
 
+import os
+import warnings
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from torch_tpu.ir.errors import TpuError
+from torch_tpu.ir.errors import TpuError, suggestion
 from torch_tpu.ir.files import PathLike, read_text, write_atomically
 from torch_tpu.quant.histogram import HALF
 from torch_tpu.quant.observer import Observation
-from torch_tpu.quant.ranges import Range, choose_range
+from torch_tpu.quant.ranges import METHODS, Range, choose_range
+from torch_tpu.quant.weights import Refinement
 
-MAX_TABLE_BYTES = 256 * 2**20
+MAX_TABLE_BYTES = 512 * 2**20
+MAX_TENSORS = 100_000
 
 
 class Entry(NamedTuple):
@@ -28,7 +32,7 @@ class Contents:
     method: str
     model: str = ""
     weights: str = ""
-    refinements: Mapping[str, Any] = field(default_factory=dict)
+    refinements: Mapping[str, Refinement] = field(default_factory=dict)
 
     @staticmethod
     def of(observations: Mapping[str, Observation], method: str, model: str, weights: str) -> "Contents":
@@ -42,7 +46,7 @@ def merge_observations(into: dict[str, Observation], more: Mapping[str, Observat
 
 
 class CalibrationTable:
-    """The ranges of a model's tensors, with the statistics that they were chosen from.
+    """The ranges of a model's tensors, with the statistics that they were chosen from and the result of `refine`.
 
     One comes from `calibrate` or `CalibrationTable.load`, and goes into `options={"calibration": table}`.
     """
@@ -57,24 +61,69 @@ class CalibrationTable:
 
     def save(self, path: PathLike) -> None:
         """Writes the table as JSON. A failure leaves any earlier file whole."""
-        write_atomically(path, self._text())
+        text = self._text()
+        if len(text) > MAX_TABLE_BYTES:
+            raise TpuError(
+                f"This table takes {len(text):,} bytes, and the limit for its file is {MAX_TABLE_BYTES:,}. "
+                "Save the exported program, which holds the refined weights too."
+            )
+        write_atomically(_checked(path), text)
+
+    def save_tpu_mlir(self, path: PathLike) -> None:
+        """Writes `name threshold min max` lines, as TPU-MLIR does. They hold no statistics and no refined weights."""
+        from torch_tpu.quant import tpu_mlir
+
+        write_atomically(_checked(path), tpu_mlir.render(self._contents))
 
     @staticmethod
     def load(path: PathLike) -> "CalibrationTable":
-        from torch_tpu.quant import table_file
+        """Reads a file that `save` wrote, or one in TPU-MLIR's text form."""
+        from torch_tpu.quant import table_file, tpu_mlir
 
-        return CalibrationTable(table_file.parse(read_text(path, "calibration table", MAX_TABLE_BYTES), str(path)))
+        text = read_text(_checked(path), "calibration table", MAX_TABLE_BYTES)
+        parse = table_file.parse if text.lstrip().startswith("{") else tpu_mlir.parse
+        return CalibrationTable(parse(text, str(path)))
 
     def merge(self, *others: "CalibrationTable") -> "CalibrationTable":
-        """A new table, as if one calibration had seen the data of all. Ranges are chosen again, by this table's method."""
+        """A new, unrefined table, as if one calibration had seen the data of all. It uses this table's method."""
         own, observations = self._contents, dict[str, Observation]()
         for table in (self, *others):
-            if not isinstance(table, CalibrationTable):
-                raise TpuError(f"Cannot merge a {type(table).__name__}. Pass a CalibrationTable.")
-            if own.model and table._contents.model not in ("", own.model):
-                raise TpuError("These calibration tables come from different models. Merge tables of one model.")
-            merge_observations(observations, {key: entry.seen for key, entry in table._contents.entries.items()})
+            merge_observations(observations, {key: entry.seen for key, entry in self._akin(table).entries.items()})
         return CalibrationTable(Contents.of(observations, own.method, own.model, own.weights))
+
+    def with_method(self, method: str) -> "CalibrationTable":
+        """A new, unrefined table, with ranges that another method chooses from the same statistics."""
+        if not isinstance(method, str) or method not in METHODS:
+            raise TpuError(f"Unknown calibration method: {method!r}. {suggestion(method, METHODS)}")
+        return CalibrationTable(replace(self._contents, method=method)).merge()
+
+    def with_ranges(self, other: "CalibrationTable") -> "CalibrationTable":
+        """A new, unrefined table, with this one's statistics, and the other's ranges wherever its names can be placed.
+
+        They may be keys, module paths, or TPU-MLIR's names for the tensors of an ONNX file.
+        """
+        from torch_tpu.quant.tpu_mlir import matching_keys
+
+        own, theirs = self._contents, self._akin(other).entries
+        keys = matching_keys(theirs, own.entries)
+        lost = [name for name in theirs if name not in keys]
+        if not keys:
+            raise TpuError(
+                f"No name in the other table, such as {lost[0]!r}, is one of this table's tensors or modules. "
+                "Print this table to see its names, and use those."
+            )
+        if lost:
+            listed = ", ".join(map(repr, lost[:5])) + (f" and {len(lost) - 5} more" if len(lost) > 5 else "")
+            warnings.warn(f"torch_tpu: this table has no tensor for {listed}, so those ranges are unused.", stacklevel=2)
+        taken = {key: Entry(theirs[name].range, own.entries[key].seen) for name, key in keys.items()}
+        return CalibrationTable(replace(own, entries={**own.entries, **taken}, refinements={}))
+
+    def _akin(self, other: object) -> Contents:
+        if not isinstance(other, CalibrationTable):
+            raise TpuError(f"A {type(other).__name__} is no calibration table. Pass a CalibrationTable.")
+        if self._contents.model and other._contents.model not in ("", self._contents.model):
+            raise TpuError("These calibration tables come from different models. Use tables of one model.")
+        return other._contents
 
     def _distributions(self) -> Iterator[tuple[str, np.ndarray, np.ndarray, tuple[float, float]]]:
         """For each tensor with a histogram: its key, the edges and counts of the occupied bins, and its range."""
@@ -100,7 +149,9 @@ class CalibrationTable:
         return CalibrationTable(self._contents)
 
     def __repr__(self) -> str:
-        return f"<CalibrationTable of {len(self)} tensors, method {self._contents.method!r}>"
+        contents = self._contents
+        refined = f", {len(contents.refinements)} layers refined" if contents.refinements else ""
+        return f"<CalibrationTable of {len(self)} tensors, method {contents.method!r}{refined}>"
 
     def __str__(self) -> str:
         entries = self._contents.entries
@@ -110,3 +161,9 @@ class CalibrationTable:
             figures = (chosen.low, chosen.high, seen.minimum, seen.maximum)
             lines.append(f"{key:<{width}} " + " ".join(f"{figure:>11.5g}" for figure in figures))
         return "\n".join(lines)
+
+
+def _checked(path: PathLike) -> PathLike:
+    if not isinstance(path, str | os.PathLike):
+        raise TpuError(f"A {type(path).__name__} is no path. Pass the path of the calibration table's file.")
+    return path

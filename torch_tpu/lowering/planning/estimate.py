@@ -24,7 +24,8 @@ RUN_MACS = 2_000  # the same for each separate run of bytes in a copy
 COMPUTE_WEIGHT = 0.1  # of compute cycles, with channels rounded up to WIDE_BLOCK
 PREFETCHED = 0.75  # of a group's first weights, which load under the group before if memory is spare
 
-_BYTES, _SERIAL, _OPENING, _CHARGES, _COMMANDS, _BUSY = range(6)  # a term's rows; each DMA engine has a busy row
+# A term's rows. Each DMA engine has a busy row.
+_BYTES, _SERIAL, _OPENING, _CHARGES, _COMMANDS, _TRAFFIC, _BUSY = range(7)
 
 
 class Doubling(enum.IntEnum):
@@ -35,9 +36,17 @@ class Doubling(enum.IntEnum):
     NONE = 2
 
 
+class Price(NamedTuple):
+    """The search minimises `score`. The rest is what it expects the device to count."""
+
+    score: float = 0
+    commands: float = 0
+    cycles: float = 0
+    ddr_bytes: float = 0
+
+
 class Choice(NamedTuple):
-    score: float
-    commands: float
+    price: Price
     tiling: Tiling
     doubling: Doubling
 
@@ -63,13 +72,12 @@ class Prices:
         """The engines that a copy between two memories takes, and how often its bytes pass each."""
         return [(a, 2)] if a == b else [(engine, 1) for engine in range(min(a, b), max(a, b))]
 
-    def copy(self, nbytes: int, a: int, b: int) -> float:
-        return sum(
-            self.target.command_cycles
-            + self.command
-            + passes * nbytes * (1 / self.target.memories[engine].bytes_per_cycle + self.traffic * (engine == DDR))
-            for engine, passes in self.hops(a, b)
-        )
+    def copy(self, nbytes: int, a: int, b: int) -> Price:
+        target, hops = self.target, self.hops(a, b)
+        commands = len(hops) * (-(-nbytes // max(self.room.capacity, 1)) if len(hops) > 1 else 1)
+        cycles = commands * target.command_cycles + sum(n * nbytes / target.memories[e].bytes_per_cycle for e, n in hops)
+        ddr_bytes = sum(passes * nbytes for engine, passes in hops if engine == DDR)
+        return Price(cycles + commands * self.command + ddr_bytes * self.traffic, commands, cycles, ddr_bytes)
 
 
 class Estimator:
@@ -104,19 +112,21 @@ class Estimator:
             total += term.rows
         spare = budget - total[_BYTES]
         hidden = np.minimum(total[_OPENING] * PREFETCHED, spare / self._target.memories[DDR].bytes_per_cycle)
-        score = np.maximum(total[_SERIAL] - hidden, total[_BUSY:].max(0)) + total[_CHARGES]
+        cycles = np.maximum(total[_SERIAL] - hidden, total[_BUSY:].max(0))
+        score = cycles + total[_CHARGES]
         score[spare < 0] = np.inf
         at = divmod(int(score.argmin()), len(self.grid.tilings))
         if spare[at] < 0:
             return None
-        return Choice(float(score[at]), float(total[_COMMANDS][at]), self.grid.tilings[at[1]], Doubling(at[0]))
+        price = Price(*(row.item(at) for row in (score, total[_COMMANDS], cycles, total[_TRAFFIC])))
+        return Choice(price, self.grid.tilings[at[1]], Doubling(at[0]))
 
     def _term(self, fill: Callable[..., None], *key: Hashable) -> Term:
         term = self._terms.get(key)
         if term is None:
             rows = np.zeros((_BUSY + len(self._target.memories), len(Doubling), len(self.grid.tilings)))
             fill(rows, *key)
-            rows[_CHARGES] += rows[_COMMANDS] * self._prices.command
+            rows[_CHARGES] += rows[_COMMANDS] * self._prices.command + rows[_TRAFFIC] * self._prices.traffic
             term = self._terms[key] = Term(rows)
         return term
 
@@ -158,7 +168,7 @@ class Estimator:
             rows[_BUSY + engine] += busy
             rows[_COMMANDS] += visits
             if engine == DDR:
-                rows[_CHARGES] += moved * prices.traffic
+                rows[_TRAFFIC] = moved
         if tracks[-1]:
             runs = nbytes / (tracks[-1].widest * itemsize) * (tracks[-1].cuts.counts > 1)
             rows[_CHARGES] += runs * (RUN_MACS / self._target.macs_per_cycle)

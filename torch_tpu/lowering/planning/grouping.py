@@ -11,10 +11,10 @@ from typing import NamedTuple
 from torch_tpu.ir.commands import DDR
 from torch_tpu.ir.errors import TpuError
 from torch_tpu.ir.target import Target
-from torch_tpu.lowering.planning.estimate import Choice, Prices
+from torch_tpu.lowering.planning.estimate import Price, Prices
 from torch_tpu.lowering.planning.moves import MAX_GROUP, GroupMove, Heir, Local, Moves, TransferMove
 from torch_tpu.lowering.planning.regions import Buffer
-from torch_tpu.lowering.planning.schedule import Schedule, Stage
+from torch_tpu.lowering.planning.schedule import Estimate, Schedule, Stage
 from torch_tpu.lowering.planning.splitting import layer
 from torch_tpu.lowering.planning.tasks import Job, Loop, LoopEnd, Work, stretch_over_loops
 
@@ -36,6 +36,7 @@ class _Path(NamedTuple):
     stage: Stage | None = None
     kept: tuple[Buffer, ...] = ()
     heir: Heir | None = None
+    price: Price | None = None
 
 
 class Search:
@@ -72,7 +73,9 @@ class Search:
         paths.reverse()
         local = [*self._job.pinned, *(buffer for path in paths for buffer in path.kept)]
         stages, lasts = tuple(path.stage for path in paths if path.stage), tuple(path.last for path in paths)
-        schedule = Schedule(stages, lasts, self._job.homes, dict.fromkeys(local, self._room.local))
+        prices = [(self._rounds[path.last], path.price) for path in paths if path.price]
+        estimate = Estimate(sum(n * each.cycles for n, each in prices), sum(n * each.ddr_bytes for n, each in prices))
+        schedule = Schedule(stages, lasts, self._job.homes, dict.fromkeys(local, self._room.local), estimate)
         return schedule.merged([path.heir for path in paths if path.heir])
 
     def _search(self, least_peak: int) -> _Path:
@@ -118,20 +121,16 @@ class Search:
                 elif heir:
                     arena -= in_arena(heir[1])
                 budget = capacity - held - (withheld if local else 0)
-                price = move.price(local, budget, bool(heir)) if budget >= 0 else None
-                if price is None:
+                offer = move.offer(local, budget, bool(heir)) if budget >= 0 else None
+                if offer is None:
                     continue
-                peak = max(path.peak, arena)
+                (price, stage), peak = offer, max(path.peak, arena)
                 score = path.rank[1] + price.score * self._rounds[last] + (peak - path.peak) * self._prices.arena
                 rank = peak * self._least_memory, score
                 after = local.difference([buffer for buffer in local if lives[buffer][1] <= last])
                 if after not in reached or rank < reached[after].rank:
-                    if isinstance(move, GroupMove):
-                        assert isinstance(price, Choice)
-                        stage: Stage = move.stage(price, bool(heir))
-                    else:
-                        stage = move.task
-                    reached[after] = _Path(rank, peak, path.commands + price.commands, path, last, stage, kept, heir)
+                    commands = path.commands + price.commands
+                    reached[after] = _Path(rank, peak, commands, path, last, stage, kept, heir, price)
 
     def _inherits(self, old: Buffer, new: Buffer, local: Local) -> bool:
         """Outside local memory, sharing a buffer holds each load behind the store before it."""

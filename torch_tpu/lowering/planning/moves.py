@@ -9,10 +9,10 @@ from torch_tpu.ir.commands import DDR
 from torch_tpu.ir.cost import compute_rate
 from torch_tpu.ir.tensors import Tensor
 from torch_tpu.lowering.planning.candidates import Family
-from torch_tpu.lowering.planning.estimate import Choice, Estimator, Prices, Term
+from torch_tpu.lowering.planning.estimate import Estimator, Price, Prices, Term
 from torch_tpu.lowering.planning.middle import Middle
 from torch_tpu.lowering.planning.regions import Buffer
-from torch_tpu.lowering.planning.schedule import Group
+from torch_tpu.lowering.planning.schedule import Group, Stage
 from torch_tpu.lowering.planning.tasks import Copy, Job, Loop, LoopEnd, Pick, Work
 from torch_tpu.lowering.planning.tiles import Footprint, Grid, Tracks
 
@@ -21,11 +21,6 @@ SMALL = 8  # a tensor below this fraction of local memory can stay there whole, 
 
 Local = frozenset[Buffer]
 Heir = tuple[Buffer, Buffer]  # a dying buffer, and a new one that may take its place
-
-
-class Price(NamedTuple):
-    score: float
-    commands: float
 
 
 class Edge(NamedTuple):
@@ -50,12 +45,10 @@ class GroupMove:
     edges: list[Edge]
     evicted: Term | None
 
-    def price(self, local: Local, budget: int, in_place: bool) -> Choice | None:
+    def offer(self, local: Local, budget: int, in_place: bool) -> tuple[Price, Stage] | None:
         extra = [near if buffer in local else far for buffer, near, far in self.edges]
-        return self.estimator.best((*self.terms, *filter(None, [*extra, self.evicted if in_place else None])), budget)
-
-    def stage(self, choice: Choice, in_place: bool) -> Group:
-        return Group(self.works, self.escaping, choice.tiling, choice.doubling, in_place)
+        choice = self.estimator.best((*self.terms, *filter(None, [*extra, self.evicted if in_place else None])), budget)
+        return choice and (choice.price, Group(self.works, self.escaping, choice.tiling, choice.doubling, in_place))
 
 
 @dataclass(eq=False)
@@ -66,14 +59,13 @@ class TransferMove:
     moves: "Moves"
     heir: None = field(default=None, init=False)
 
-    def price(self, local: Local, budget: int, in_place: bool) -> Price | None:
+    def offer(self, local: Local, budget: int, in_place: bool) -> tuple[Price, Stage] | None:
         task, prices = self.task, self.moves.prices
         if isinstance(task, Loop | LoopEnd):
-            return Price(0, 1)
+            return Price(commands=1), task
         ends = (task[1].buffer, task.target.buffer)
         source, target = (prices.room.local if end in local else self.moves.memory(end) for end in ends)
-        pieces = -(-task.target.nbytes // max(prices.room.capacity, 1)) if abs(source - target) > 1 else 1
-        return Price(prices.copy(task.target.nbytes, source, target), max(abs(source - target), 1) * pieces)
+        return prices.copy(task.target.nbytes, source, target), task
 
 
 class Moves:

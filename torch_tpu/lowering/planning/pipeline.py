@@ -1,6 +1,7 @@
 """Planning from top to bottom: homes, groups, the middle memory, actions, addresses, commands."""
 
 import bisect
+from operator import attrgetter
 
 from torch_tpu.ir import cost
 from torch_tpu.ir.commands import DDR
@@ -21,19 +22,26 @@ from torch_tpu.lowering.planning.timing import Clock
 from torch_tpu.lowering.planning.waits import encode, sink_stores
 
 ATTEMPTS = 5  # at packing local memory, before no tensor stays there between groups
+_MEASURES = {"cycles": attrgetter("cycles"), "traffic": attrgetter("ddr_bytes"), "memory": attrgetter("arena_bytes")}
 
 
 def plan(graph: Graph, target: Target, *, objective: str = "cycles", keep_all: bool = False) -> Executable:
     """The commands and memory plan for a verified graph. The same arguments always give the same plan."""
     if objective not in OBJECTIVES:
         raise TpuError(f"{objective!r:.40} is no objective. {suggestion(objective, OBJECTIVES)}")
-    job = _job(graph, target, keep_all)
-    executable = _plan(graph, job, Search(job, target, objective), target, objective, keep_all)
-    if executable.memory_bytes[DDR] > target.memories[DDR].size and objective != "memory":
-        executable = _plan(graph, job, Search(job, target, "memory"), target, objective, keep_all)
-    if executable.memory_bytes[DDR] > target.memories[DDR].size:
-        raise _ddr_error(executable)
-    return executable
+    job, ddr = _job(graph, target, keep_all), target.memories[DDR].size
+
+    def searched(aim: str) -> Executable:
+        return _plan(graph, job, Search(job, target, aim), target, objective, keep_all)
+
+    aims = dict.fromkeys([objective, "cycles"])  # the search is not exhaustive, so the default's plan may be the best
+    plans = list(map(searched, aims))
+    if "memory" not in aims and all(each.memory_bytes[DDR] > ddr for each in plans):
+        plans.append(searched("memory"))
+    best = min(plans, key=lambda e: (max(e.memory_bytes[DDR], ddr), _MEASURES[objective](e.stats), e.stats.cycles))
+    if best.memory_bytes[DDR] > ddr:
+        raise _ddr_error(best)
+    return best
 
 
 def plan_by_layer(graph: Graph, target: Target) -> Executable:

@@ -40,6 +40,13 @@ class Group(NamedTuple):
 Stage = Group | Copy | Pick | Loop | LoopEnd
 
 
+class Estimate(NamedTuple):
+    """What the search expected of its plan, before there were addresses or commands."""
+
+    cycles: float
+    ddr_bytes: float
+
+
 @dataclass(frozen=True, eq=False)
 class Schedule:
     """`lasts` holds the last task of each stage. Only buffers in the middle memory have `addresses` yet."""
@@ -48,6 +55,7 @@ class Schedule:
     lasts: tuple[int, ...]
     homes: dict[Tensor, Region]
     memories: dict[Buffer, int]
+    estimate: Estimate
     addresses: dict[Buffer, int] = field(default_factory=dict)
     grids: dict[tuple[Shape, Tiling], Grid] = field(default_factory=dict)  # shared by groups that are cut alike
 

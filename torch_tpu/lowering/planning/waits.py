@@ -10,6 +10,8 @@ from torch_tpu.ir.target import Target
 from torch_tpu.lowering.planning.emission import Action, Kind, Listing
 from torch_tpu.lowering.planning.regions import Buffer
 
+MOST_SINKING = 16  # stores that are held back at once
+
 
 class Encoded(NamedTuple):
     commands: tuple[Command, ...]
@@ -18,25 +20,28 @@ class Encoded(NamedTuple):
 
 
 def sink_stores(listing: Listing, addresses: dict[Buffer, int]) -> list[Action]:
-    """Lets loads overtake stores. A store waits for compute, and would hold up the loads behind it on its engine."""
+    """Lets the next step's loads overtake stores. A store waits for compute, and would hold up the loads behind it."""
 
     def overlap(a: Buffer, b: Buffer) -> bool:
         apart = addresses[a] + a.nbytes <= addresses[b] or addresses[b] + b.nbytes <= addresses[a]
         return not apart and listing.memory(a) == listing.memory(b)
 
-    def conflict(load: Action, store: Action) -> bool:
-        (read, written), (stored, target) = load.regions, store.regions
-        return overlap(written[0], stored[0]) or overlap(written[0], target[0]) or overlap(read[0], target[0])
+    def conflict(action: Action, store: Action) -> bool:
+        written, target = action.regions[-1][0], store.regions[1][0]
+        return overlap(written, store.regions[0][0]) or any(overlap(region[0], target) for region in action.regions)
 
     ordered: list[Action] = []
     pending: list[Action] = []
+    overtaken = False
     for action in listing.actions:
-        if action.kind is Kind.STORE:
+        if action.kind is Kind.STORE and len(pending) < MOST_SINKING:
             pending.append(action)
             continue
-        if pending and (action.kind is not Kind.LOAD or any(conflict(action, store) for store in pending)):
+        passes = action.kind is Kind.LOAD or (action.kind is Kind.COMPUTE and not overtaken)
+        if pending and (not passes or any(conflict(action, store) for store in pending)):
             ordered += pending
             pending = []
+        overtaken = bool(pending) and (overtaken or action.kind is Kind.LOAD)
         ordered.append(action)
     return ordered + pending
 

@@ -1,0 +1,165 @@
+"""A model on its way to a program: loaded, given its shapes and options, calibrated and exported."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+
+import torch_tpu
+from torch_tpu.backend.config_file import read_config
+from torch_tpu.backend.entry import backend
+from torch_tpu.backend.options import parse_options
+from torch_tpu.backend.session import session_of
+from torch_tpu.backend.stages import Stages
+from torch_tpu.cli import output, ranks
+from torch_tpu.cli.models import blaming_user, load_model
+from torch_tpu.cli.options import CompileOptions, ModelOptions, PortOptions
+from torch_tpu.cli.samples import Samples
+from torch_tpu.ir.errors import TpuError, suggestion
+from torch_tpu.program import Program
+from torch_tpu.quant.policy import FLOATS
+from torch_tpu.quant.ranges import METHODS
+from torch_tpu.quant.table import CalibrationTable
+
+if TYPE_CHECKING:
+    from torch_tpu.cli.job import Job
+
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+class Compiling:
+    """`options` are those of torch.compile, and `table` is the calibration in force."""
+
+    def __init__(self, job: "Job", model: ModelOptions, flags: CompileOptions) -> None:
+        self.job, self.flags, self.options = job, flags, _options(flags)
+        self.table: CalibrationTable | None = None
+        if "calibration" in self.options:
+            self.table = self.options["calibration"] = CalibrationTable.load(self.options["calibration"])
+        self.policy = parse_options(self.options).policy
+        self.source = load_model(job.name, model.weights)
+        self.inputs = job.fixed_inputs(self.source.inputs, self.source.optional)
+
+    @property
+    def samples(self) -> Samples:
+        return self.job.samples(self.inputs)
+
+    @property
+    def calibration_samples(self) -> Samples | None:
+        given = self.flags.calibrate_on or self.job.data.samples
+        return self.job.samples(self.inputs, self.flags.calibrate_on) if given else None
+
+    @property
+    def needs_ranges(self) -> bool:
+        precisions = {self.policy.precision, *(precision for _, precision in self.policy.overrides)}
+        return self.table is None and not precisions <= set(FLOATS) and not self._is_quantised
+
+    def arguments(self, arrays: Sequence[np.ndarray]) -> Arguments:
+        pairs = zip(self.inputs, arrays, strict=True)
+        return self.source.arguments({x.name: torch.tensor(y, dtype=getattr(torch, str(x.dtype))) for x, y in pairs})
+
+    def example(self, index: int = 0) -> Arguments:
+        """A batch of the samples. With none, noise in [0, 1) for floats and ones for integers, which suit ids and masks."""
+        if samples := self.samples if self.job.data.samples else self.calibration_samples:
+            return self.arguments(samples.batch(index).arrays)
+        rng = np.random.default_rng(0)
+        return self.arguments(
+            [rng.random(x.sizes) if "float" in str(x.dtype) else np.ones(x.sizes) for x in self.inputs]
+        )
+
+    def eager(self, arguments: Arguments) -> Any:
+        remedy = f"Check that it takes {', '.join(map(str, self.inputs))}; --input-shape sets shapes and dtypes."
+        with blaming_user("The model", remedy), torch.no_grad():
+            return self.source.module(*arguments[0], **arguments[1])
+
+    @cached_property
+    def uncalibrated(self) -> Any:
+        """The compiled model, once eager has shown that a failure would not be the model's own."""
+        self.eager(self.example())
+        return torch.compile(self.source.module, backend=backend, options=self.options)
+
+    @property
+    def compiled(self) -> Any:
+        """Calibrated, if it needs to be. It is never left in float for want of samples."""
+        if self.needs_ranges and (samples := self.calibration_samples):
+            self.calibrate(samples)
+        elif self.needs_ranges:
+            raise TpuError(
+                "Integers need each tensor's range. Give --samples to calibrate on, a table with --calibration, "
+                "or --precision f32."
+            )
+        return self.uncalibrated
+
+    @cached_property
+    def _is_quantised(self) -> bool:
+        """Whether the model's own quantisers leave nothing to calibrate."""
+        args, kwargs = self.example()
+        trained = Stages(self.uncalibrated, args, kwargs).is_trained
+        try:
+            return trained and not torch_tpu.explain(self.uncalibrated, *args, **kwargs).gaps
+        except TpuError:  # for want of a table; any other cause will come up again
+            return False
+
+    def calibrate(self, samples: Samples | None) -> CalibrationTable:
+        """On noise, if there are no samples."""
+        compiled, method = self.uncalibrated, self.flags.method or "auto"
+        with torch_tpu.calibrate(compiled, method=method) as table, torch.no_grad():
+            batches = self.job.batches(samples, "Calibrating", *ranks.share()) if samples else ()
+            for args, kwargs in (self.arguments(batch.arrays) for batch in batches) if samples else [self.example()]:
+                compiled(*args, **kwargs)
+        self.table = table
+        return table
+
+    def configure(self, **changes: Any) -> None:
+        """Changes fields of the policy, and keeps what has been traced."""
+        session_of(self.uncalibrated).configure(**changes)
+
+    def batch_for_tuning(self, arrays: Sequence[np.ndarray]) -> Any:
+        """As `refine` and `search_precision` take one."""
+        args, kwargs = self.arguments(arrays)
+        if args and kwargs and self.source.nesting is not None:
+            raise TpuError("Tuning cannot mix positional and keyword inputs. Export the model with positional ones.")
+        return {**dict(zip((x.name for x in self.inputs), args, strict=False)), **kwargs} if kwargs else args
+
+    def stages(self, index: int = 0, calibrated: bool = True) -> Stages:
+        compiled = self.compiled if calibrated else self.uncalibrated
+        return Stages(compiled, *self.example(index), self.source.onnx_path)
+
+    def export(self, ports: PortOptions) -> Program:
+        preprocessing, pixels = self.job.preprocessing, None
+        if ports.pixel_input is not None:
+            if ports.pixel_input.lower() not in ("nhwc", "nchw"):
+                raise TpuError(f"--pixel-input {ports.pixel_input} is no layout. Give nhwc or nchw.")
+            pixels = {"mean": preprocessing.mean, "std": preprocessing.std, "layout": ports.pixel_input}
+        compiled, (args, kwargs) = self.compiled, self.example()
+        with output.working("Compiling"):
+            return torch_tpu.export(
+                compiled,
+                *args,
+                cut_at=ports.cut_at or None,
+                pixel_input=pixels,
+                integer_outputs=ports.integer_outputs,
+                **kwargs,
+            )
+
+
+def _options(flags: CompileOptions) -> dict[str, Any]:
+    options = {} if flags.config is None else read_config(flags.config)
+    if flags.method is not None and flags.method not in METHODS:
+        raise TpuError(f"--method {flags.method} is unknown. {suggestion(flags.method, METHODS)}")
+    if flags.calibrate_on and flags.calibration:
+        raise TpuError("--calibration gives a table, and --calibrate-on would make another. Give one of them.")
+    if flags.calibrate_on:
+        options.pop("calibration", None)
+    named = ("target", "precision", "scheme", "objective", "calibration")
+    options |= {key: value for key in named if (value := getattr(flags, key)) is not None}
+    if flags.method and "calibration" in options:
+        raise TpuError("--method applies to a new calibration. Choose a table's ranges again with `torch-tpu table`.")
+    for text in flags.override or ():
+        pattern, _, precision = text.rpartition("=")
+        if not pattern:
+            raise TpuError(f"--override {text} has no glob or no precision. Write it as 'layer4.*=bf16'.")
+        kept = {key: value for key, value in options.get("overrides", {}).items() if key != pattern}
+        options["overrides"] = {**kept, pattern: precision}
+    return options
