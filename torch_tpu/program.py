@@ -169,7 +169,7 @@ def _describe(port: Port) -> PortInfo:
 
 def thread_count() -> int:
     if "torch" in sys.modules:
-        return sys.modules["torch"].get_numthread_count()
+        return sys.modules["torch"].get_num_threads()
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     asked = os.environ.get("OMP_NUM_THREADS", "")
     return max(1, min(int(asked), cores)) if asked.isdecimal() else cores
