@@ -19,7 +19,8 @@ from torch_tpu.quant.scales import narrow_type, real_range
 _SAMPLED_ROWS = 96
 _EXPONENTS = ((0.5, 0.0), (0.75, 0.0), (1.0, 0.0), (0.5, 0.5), (0.8, 0.2))  # of a channel's range, and of its weights'
 _LEAST_ROOM = 1.25
-_USUAL_CREST = 8.0  # peak over RMS
+_USUAL_CREST = 16.0  # peak over RMS
+_ENOUGH_PEAKS = 16.0
 
 
 class Estimate(NamedTuple):
@@ -51,11 +52,13 @@ def _reader(op: Conv) -> _Reader:
 def _room(channels: Channels) -> np.ndarray:
     """How many times its calibrated range a channel may reach on other data.
 
-    One channel's extremes rest on few values, and on fewer still if it seldom fires, which a high crest factor shows.
+    A high crest factor shows a long tail. If a few values of the peak's size hold all of the channel's energy, it has
+    hardly fired in calibration, and its range is all but unknown.
     """
     peak = np.maximum(-channels.minimum, channels.maximum)
     crest = peak / np.sqrt(np.maximum(channels.mean_square, 1e-60))
-    return _LEAST_ROOM * np.maximum(crest / _USUAL_CREST, 1) * (1 + 16 / np.sqrt(channels.count))
+    unknown = (_ENOUGH_PEAKS * crest**2 / channels.count) ** 2
+    return _LEAST_ROOM * np.maximum(crest / _USUAL_CREST, 1) * (1 + unknown) * (1 + 16 / np.sqrt(channels.count))
 
 
 def estimates(
