@@ -11,7 +11,10 @@ from torch import fx
 from torch_tpu.backend.options import Settings
 from torch_tpu.device_sim import reference
 from torch_tpu.frontend import graph as float_graph
+from torch_tpu.frontend.fake_quant import is_trained
 from torch_tpu.frontend.graph import duplicate, inputs_of, layer_of, outputs_of, with_bodies
+from torch_tpu.fx_passes.centre_scores import centre_scores
+from torch_tpu.fx_passes.clamp_tables import clamp_tables
 from torch_tpu.fx_passes.find_linears import find_linears
 from torch_tpu.fx_passes.fold_batch_norm import fold_batch_norm
 from torch_tpu.fx_passes.fold_constants import fold_constants
@@ -48,7 +51,7 @@ def host_op(name: str, reason: str, source: str) -> HostOp:
 
 def simplify(traced: fx.Graph, for_integers: bool) -> fx.Graph:
     """A copy of the traced graph, folded and fused. Float programs take masks as they are."""
-    graph = duplicate(traced)
+    graph, for_integers = duplicate(traced), for_integers or is_trained(traced)
     for part in with_bodies(graph):
         fold_constants(part)
         find_linears(part)
@@ -58,6 +61,9 @@ def simplify(traced: fx.Graph, for_integers: bool) -> fx.Graph:
         fold_batch_norm(part)
         fuse_activations(part)
         fuse_pointwise(part)
+        if for_integers:
+            clamp_tables(part)
+            centre_scores(part)
         float_graph.remove_dead(part)
     return graph
 

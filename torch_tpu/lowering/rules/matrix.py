@@ -11,6 +11,7 @@ from torch_tpu.ir import ops
 from torch_tpu.ir.tensors import F32, Shape
 from torch_tpu.lowering.builder import Builder, Known, Operand, Unsupported, Value, affine, channels_last, natural
 from torch_tpu.lowering.rules.registry import rule
+from torch_tpu.lowering.rules.trained_weights import trained_conv
 
 
 def per_axis(values: int | Sequence[int], count: int) -> Shape:
@@ -37,22 +38,11 @@ def _conv(
     x = b.arrange(x, channels_last(x.rank, len(sizes))) if sizes else b.last(x, channel)
     data = np.array(layout(weight.data), np.float32, order="C")
     constant = b.tensor(data.shape, F32, data, "weight")
-    if weight.steps is not None:
-        b.notes.weight_steps[constant] = _row_steps(data, layout(weight.steps))
     if x.channel_axis == channel:
         b.notes.channel_keys[x.tensor] = x.key
     op = ops.Conv(weight=constant, kernel=data.shape[1:-1], epilogue=affine(1.0, shift=bias), **geometry)  # type: ignore[arg-type]
-    return b.emit(op, x, shape=(*x.shape[:channel], len(data), *sizes))
-
-
-def _row_steps(weight: np.ndarray, steps: np.ndarray) -> np.ndarray:
-    """The one step of each output channel of a trained weight."""
-    rows = steps.reshape(len(weight), -1).max(1).astype(np.float64)
-    rows[rows == 0] = 1
-    integers = weight.reshape(len(weight), -1) / rows[:, None]
-    if np.abs(integers - np.rint(integers)).max() > 0.02 or not -32768.5 < integers.min() <= integers.max() < 32767.5:
-        raise Unsupported("has trained weights that are not 16-bit integers with one scale for each output channel")
-    return rows
+    shape = (*x.shape[:channel], len(data), *sizes)
+    return b.emit(op, x, shape=shape) if weight.steps is None else trained_conv(b, op, x, shape, layout(weight.steps))
 
 
 def _bias(weight: Operand, bias: Operand | None) -> np.ndarray:
