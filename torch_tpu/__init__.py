@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from torch_tpu.backend.comparison import compare
     from torch_tpu.backend.export import export
     from torch_tpu.backend.inspection import Coverage, explain
+    from torch_tpu.backend.precision_search import search_precision
+    from torch_tpu.backend.refinement import refine
     from torch_tpu.diagnostics.comparison import Comparison
     from torch_tpu.frontend.brevitas_import import from_brevitas
     from torch_tpu.frontend.onnx_import import from_onnx
@@ -34,6 +36,8 @@ _HOMES = {
     "from_brevitas": "frontend.brevitas_import",
     "from_onnx": "frontend.onnx_import",
     "load": "program",
+    "refine": "backend.refinement",
+    "search_precision": "backend.precision_search",
 }
 
 __all__ = [
@@ -50,6 +54,8 @@ __all__ = [
     "from_brevitas",
     "from_onnx",
     "load",
+    "refine",
+    "search_precision",
     "testing",
 ]
 

@@ -39,7 +39,7 @@ class Layer(Similarity):
 
     def findings(self) -> str:
         """What it does to the output, and any sign of why."""
-        notes = [f"its own error is {self.added_db:.1f} dB below its signal"]
+        notes = [f"its own SQNR is {self.added_db:.1f} dB"]
         notes += [f"{self.clipped:.1%} of its values are clipped"] if self.clipped >= 0.005 else []
         notes += [f"{self.dead:.0%} of its channels are rounded to a constant"] if self.dead >= 0.05 else []
         notes += [f"{self.unused:.0%} of its range is unused"] if self.unused >= 0.9 else []
