@@ -6,8 +6,18 @@ import pytest
 
 from tests import graphs
 from tests.graph_maker import U8, GraphMaker
-from tests.lowering.planning.checks import EDGE, MCU, TINY, activation_traffic, checked_plan, computed, copies
+from tests.lowering.planning.checks import (
+    EDGE,
+    MCU,
+    TINY,
+    activation_traffic,
+    assert_correct,
+    checked_plan,
+    computed,
+    copies,
+)
 from torch_tpu.device_sim.timeline import timeline
+from torch_tpu.ir import program_file
 from torch_tpu.ir.commands import Compute, Repeat
 from torch_tpu.ir.graph import Scan
 from torch_tpu.ir.target import Memory, Target
@@ -45,7 +55,12 @@ def test_halo_rows_are_kept_where_computing_them_again_would_cost_more():
 
 @pytest.mark.parametrize(
     ("shape", "width", "kernel", "axis"),
-    [((40, 4, 4, 16), 16, (3, 3), 0), ((1, 90, 8, 16), 16, (3, 3), 1), ((1, 4, 900, 16), 16, (3, 3), 2), ((2, 64), 800, (), 1)],
+    [
+        ((40, 4, 4, 16), 16, (3, 3), 0),
+        ((1, 90, 8, 16), 16, (3, 3), 1),
+        ((1, 4, 900, 16), 16, (3, 3), 2),
+        ((2, 64), 800, (), 1),
+    ],
     ids=["batch", "rows", "columns", "channels"],
 )
 def test_any_axis_is_sliced(shape, width, kernel, axis):
@@ -99,11 +114,67 @@ def recurrence(steps):
     return maker.finish(results)
 
 
+def recurrent_layer(steps, batch_first, inputs=16, shows_terms=False):
+    """As the front end gives one: a linear layer over all steps, then a scan."""
+    maker = GraphMaker()
+    terms = maker.conv(maker.unary(maker.input((2, steps, inputs) if batch_first else (steps, 2, inputs))), 32)
+    inner = maker.body()
+    y = inner.unary(inner.add(inner.conv(inner.input((2, 32)), 32), inner.input((2, 32))))
+    results = maker.tensor((2, 32), U8), maker.tensor((steps, 2, 32), U8)
+    operands = maker.input((2, 32)), maker.permute(terms, (1, 0, 2)) if batch_first else terms
+    maker.emit(Scan, operands, *results, body=inner.finish([y, y]), carries=1, reverse=batch_first)
+    return maker.finish([*results, terms] if shows_terms else results)
+
+
 @pytest.mark.parametrize("target", [TINY, MCU], ids=["tiny", "mcu"])
 def test_a_scan_is_one_loop_that_loads_its_weights_once(target):
     short, long = (checked_plan(recurrence(steps), target) for steps in (4, 400))
     assert short.stats.commands == long.stats.commands and activation_traffic(long) == 0
     assert [command.rounds for command in long.commands if isinstance(command, Repeat)] == [400]
+
+
+@pytest.mark.parametrize("batch_first", [False, True])
+@pytest.mark.parametrize("target", [TINY, MCU], ids=["tiny", "mcu"])
+def test_a_long_sequence_of_input_terms_is_made_inside_the_loop(target, batch_first, tmp_path):
+    short, long = (checked_plan(recurrent_layer(steps, batch_first), target, "16 KiB") for steps in (10, 1000))
+    assert long.stats.commands <= short.stats.commands and activation_traffic(long) == 0
+    program_file.write(tmp_path / "long.tpu", long)
+    assert_correct(program_file.read(tmp_path / "long.tpu").executable)
+
+
+def test_input_terms_stay_outside_the_loop_if_something_else_reads_them():
+    graph = recurrent_layer(300, True, shows_terms=True)
+    assert set(checked_plan(graph, TINY, "16 KiB").ops) == set(graph.walk())
+
+
+def test_input_terms_stay_outside_the_loop_if_their_weights_would_load_at_each_step():
+    graph = recurrent_layer(300, True, inputs=500)
+    assert set(checked_plan(graph, TINY, "16 KiB").ops) == set(graph.walk())
+
+
+def pixel_shuffle(channels, tail, order, inputs=8):
+    maker = GraphMaker()
+    y = maker.reshape(maker.conv(maker.input((2, 6, 5, inputs)), 4 * channels, (1, 1)), (2, 6, 5, *tail))
+    return maker, maker.reshape(maker.permute(y, order), (2, 12, 10, channels))
+
+
+@pytest.mark.parametrize("target", [TINY, MCU], ids=["tiny", "mcu"])
+@pytest.mark.parametrize(
+    ("inputs", "local"), [(8, "64 KiB"), (8, "4 KiB"), (120, "4 KiB")], ids=["whole", "rows", "channels"]
+)
+@pytest.mark.parametrize(("tail", "order"), [((2, 2, 21), (0, 1, 3, 2, 4, 5)), ((21, 2, 2), (0, 1, 4, 2, 5, 3))])
+def test_a_pixel_shuffle_is_part_of_the_store(tail, order, inputs, local, target):
+    maker, y = pixel_shuffle(21, tail, order, inputs)
+    executable = checked_plan(maker.finish([y]), target, local)
+    assert {executable.ops[command.op].kind for command in executable.commands} == {"conv"}
+    assert inputs == 8 or executable.groups[0].slices[-1] > 1
+
+
+def test_a_pixel_shuffle_may_feed_a_layer_while_its_input_is_an_output():
+    maker, y = pixel_shuffle(5, (2, 2, 5), (0, 1, 3, 2, 4, 5))
+    z = maker.conv(y, 4, (3, 3))
+    assert activation_traffic(checked_plan(maker.finish([z]), TINY)) == 0
+    checked_plan(maker.finish([z, maker.ops[0].output]), TINY)
 
 
 def test_concat_split_and_views_cost_no_command():
@@ -148,7 +219,10 @@ def test_the_middle_memory_holds_what_local_memory_cannot():
     graph = graphs.unet(32, 32, width=16, levels=2)
     with_middle = checked_plan(graph, MCU, "12 KiB")
     without = plan(graph, Target("two", (MCU.memories[0], with_middle.target.local), MCU.lanes, MCU.macs_per_cycle))
-    assert activation_traffic(with_middle) == 0 < activation_traffic(without)
+    stored = [
+        sum(math.prod(c.target.shape) * c.target.itemsize for c in copies(e, 1, 0)) for e in (with_middle, without)
+    ]
+    assert stored[0] == graph.outputs[0].tensor.nbytes < stored[1]
     assert with_middle.stats.cycles < without.stats.cycles
 
 

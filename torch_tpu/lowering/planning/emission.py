@@ -204,7 +204,7 @@ class _GroupWriter:
     def _connect(self, stream: _Stream, copies: int) -> None:
         listing, home, name = self._listing, self._homes[stream.tensor], stream.tensor.name
         memory = listing.memory(home.buffer)
-        if memory == self._local and home.suits_compute:
+        if memory == self._local and home.suits_compute(stream.tensor):
             stream.whole = home
             return
         stream.home = home
@@ -234,9 +234,8 @@ class _GroupWriter:
         self._listing.actions.append(Action(Kind.COMPUTE, work.index, self._stage, (*regions, output.fresh), origin))
         if output.home:
             stops = output.stops[output.turn % len(output.stops)][::-1]
-            self._listing.relay(
-                Kind.STORE, work.index, self._stage, output.fresh, stops, output.home.part(origin, shape)
-            )
+            for source, target in output.home.stores(output.fresh, origin):
+                self._listing.relay(Kind.STORE, work.index, self._stage, source, stops, target)
 
 
 def _copies(grid: Grid, tracks: Tracks, doubling: Doubling) -> int:

@@ -75,7 +75,9 @@ class Prices:
     def copy(self, nbytes: int, a: int, b: int) -> Price:
         target, hops = self.target, self.hops(a, b)
         commands = len(hops) * (-(-nbytes // max(self.room.capacity, 1)) if len(hops) > 1 else 1)
-        cycles = commands * target.command_cycles + sum(n * nbytes / target.memories[e].bytes_per_cycle for e, n in hops)
+        cycles = commands * target.command_cycles + sum(
+            n * nbytes / target.memories[e].bytes_per_cycle for e, n in hops
+        )
         ddr_bytes = sum(passes * nbytes for engine, passes in hops if engine == DDR)
         return Price(cycles + commands * self.command + ddr_bytes * self.traffic, commands, cycles, ddr_bytes)
 

@@ -1,7 +1,8 @@
 """Gives every tensor a home, and flattens the graph into tasks. A movement op becomes an alias wherever strides allow.
 
 A backward pass places tensors inside what they will become: a concat's parts in the concat, a permutation's input in its
-output. A forward pass then views the rest, and copies only where two homes disagree.
+output. A computed tensor that is only reshaped may have its channels unfolded into several axes there. A forward pass
+then views the rest, and copies only where two homes disagree.
 """
 
 from collections import Counter
@@ -14,21 +15,21 @@ from torch_tpu.ir.graph import Graph, Scan
 from torch_tpu.ir.tensors import Tensor
 from torch_tpu.lowering.planning.ordering import chain_order
 from torch_tpu.lowering.planning.regions import ANYWHERE, Buffer, Region, Room, dense, own_buffer
+from torch_tpu.lowering.planning.sinking import PINNED_SHARE, sink_into_scans
 from torch_tpu.lowering.planning.splitting import fit_ops
 from torch_tpu.lowering.planning.tasks import Copy, Job, Loop, LoopEnd, Pick, Task, Work
 
 DDR_ALIGNMENT = 64
-PINNED_SHARE = 0.8  # of local memory, at most, holds a scan's weights
 
 
 def build_job(graph: Graph, room: Room, keep_all: bool) -> Job:
-    return _Builder(graph, room).build(keep_all)
+    return _Builder(graph, room, keep_all).build()
 
 
 class _Builder:
-    def __init__(self, graph: Graph, room: Room) -> None:
-        self.graph, self.room = graph, room
-        self.outer = fit_ops(graph.ops, room)
+    def __init__(self, graph: Graph, room: Room, keep_all: bool) -> None:
+        self.graph, self.room, self.keep_all = graph, room, keep_all
+        self.outer = fit_ops(graph.ops if keep_all else sink_into_scans(graph, room), room)
         self.bodies = {op: fit_ops(op.body.ops, room) for op in self.outer if isinstance(op, Scan)}
         self.ops = tuple(part for op in self.outer for part in (*self.bodies.get(op, ()), op))  # type: ignore[call-overload]
         self.index = {op: index for index, op in enumerate(self.ops)}
@@ -39,16 +40,16 @@ class _Builder:
         self.tasks: list[Task] = []
         self.pinned: list[Buffer] = []
 
-    def build(self, keep_all: bool) -> Job:
+    def build(self) -> Job:
         self._lay_out_constants()
         given = [port.tensor for port in self.graph.inputs]
         lasting = [port.tensor for port in self.graph.outputs]
-        if keep_all:
+        if self.keep_all:
             lasting += given + [y for op in self.graph.ops for y in op.outputs]
         for tensor in given + lasting:
             if tensor not in self.homes:
                 self.homes[tensor] = own_buffer(tensor, DDR)
-        self._flatten(self.outer)
+        self._flatten(self.outer, self.graph)
         inputs, kept = (tuple(self.homes[x].buffer for x in tensors) for tensors in (given, lasting))
         tasks, constants = tuple(self.tasks), tuple(self.constants)
         return Job(self.ops, tasks, self.homes, constants, self.image, inputs, kept, tuple(self.pinned))
@@ -69,9 +70,9 @@ class _Builder:
             self.homes[tensor] = dense(self.image, tensor.shape, tensor.dtype.itemsize, self.image.nbytes)
             self.image.nbytes += -(-tensor.nbytes // DDR_ALIGNMENT) * DDR_ALIGNMENT
 
-    def _flatten(self, graph_ops: Sequence[ops.Op]) -> None:
+    def _flatten(self, graph_ops: Sequence[ops.Op], graph: Graph) -> None:
         ordered = chain_order(graph_ops)
-        self._place_backwards(ordered)
+        self._place_backwards(ordered, graph)
         for op in ordered:
             if isinstance(op, Scan):
                 self._scan(op)
@@ -90,11 +91,12 @@ class _Builder:
                 self._home(op.output)
                 self.tasks.append(self.works[op])
 
-    def _place_backwards(self, ordered: list[ops.Op]) -> None:
+    def _place_backwards(self, ordered: list[ops.Op], graph: Graph) -> None:
         readers, awkward = Counter(x for op in ordered for x in op.inputs), _awkward_reshapes(ordered)
+        only_stored = {op.output for op in ordered if op in self.works} - {port.tensor for port in graph.outputs}
 
         def place(x: Tensor, region: Region | None) -> None:
-            if region and x not in self.homes and (region.suits_compute or readers[x] == 1):
+            if region and x not in self.homes and (region.suits_compute(x) or readers[x] == 1):
                 self.homes[x] = region
 
         for op in reversed(ordered):
@@ -104,7 +106,8 @@ class _Builder:
                 for x, part in zip(op.inputs, _parts(op, self.homes[op.output]), strict=True):
                     place(x, part)
             elif isinstance(op, ops.Reshape) and (op in awkward or op.output in self.homes):
-                place(op.inputs[0], self._home(op.output).reshaped(op.inputs[0].shape))
+                x, home = op.inputs[0], self._home(op.output)
+                place(x, home.reshaped(x.shape) or (home.unfolded(x.shape) if x in only_stored else None))
             elif isinstance(op, ops.Strided) and op.output in self.homes and _permutes(op):
                 place(op.inputs[0], self.homes[op.output].unpermuted(op.order))
 
@@ -129,7 +132,7 @@ class _Builder:
         table, indices = (self.homes[x] if _plain(self.homes[x]) else self._dense_copy(op, x, DDR) for x in op.inputs)
         table.buffer.deepest = indices.buffer.deepest = DDR
         home = self._home(op.output)
-        target = home if home.suits_compute else own_buffer(op.output)
+        target = home if home.suits_compute(op.output) else own_buffer(op.output)
         target.buffer.deepest = min(target.buffer.deepest, DDR + 1)
         self.tasks.append(Pick(self.index[op], table, indices, target))
         self._copy(op, target, home)
@@ -142,7 +145,7 @@ class _Builder:
             self.homes[port.tensor] = _stepping(self.homes[x], op.reverse)
         self._pin_weights(op)
         self.tasks.append(Loop(self.index[op], op.steps))
-        self._flatten(self.bodies[op])
+        self._flatten(self.bodies[op], body)
         for port, y in zip(body.outputs[count:], op.outputs[count:], strict=True):
             self._copy(op, self.homes[port.tensor], _stepping(self._home(y), op.reverse))
         states = [self.homes[port.tensor] for port in body.inputs[:count]]

@@ -123,7 +123,8 @@ class Moves:
     def _edge(self, estimator: Estimator, x: Tensor, tracks: Tracks) -> Edge:
         home, local = self._job.homes[x], self._room.local
         memory, constant = self.memory(home.buffer), home.buffer is self._job.image
-        near = None if home.suits_compute else estimator.transfer(x.shape, tracks, home.itemsize, local, False, False)
+        direct = home.suits_compute(x)
+        near = None if direct else estimator.transfer(x.shape, tracks, home.itemsize, local, False, False)
         if memory == local:
             return Edge(home.buffer, near, near)
         cached = constant and local > DDR + 1 and self._middle.suits(home.nbytes)

@@ -165,7 +165,7 @@ def _placements(
     }
     found, filled = [], set()
     for tensor, home in schedule.homes.items():
-        if home.buffer in lives and tensor not in inner and not home.step:
+        if home.buffer in lives and tensor not in inner and not home.step and home.shape == tensor.shape:
             place = listing.memory(home.buffer), addresses.of[home.buffer] + home.offset, home.extent
             found.append(Placement(tensor.name, *place, *lives[home.buffer], home.strides))  # type: ignore[call-arg,arg-type]
             if home.fills_buffer:

@@ -1,12 +1,13 @@
 """Buffers, which have no address yet, and strided regions of them."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from torch_tpu.ir.ops import Strided
 from torch_tpu.ir.target import MAX_MEMORIES, Target
-from torch_tpu.ir.tensors import Shape, Tensor
+from torch_tpu.ir.tensors import MAX_RANK, Shape, Tensor
 
 ANYWHERE = MAX_MEMORIES
 
@@ -48,10 +49,9 @@ class Region(NamedTuple):
     def fills_buffer(self) -> bool:
         return self.nbytes == self.buffer.nbytes and self.is_dense
 
-    @property
-    def suits_compute(self) -> bool:
-        """Whether compute could use it where it lies, were it in local memory."""
-        return not self.step and (self.shape[-1] == 1 or self.strides[-1] == self.itemsize)
+    def suits_compute(self, x: Tensor) -> bool:
+        """Whether compute could use x, if this is its home, where it lies, were it in local memory."""
+        return self.shape == x.shape and not self.step and (x.shape[-1] == 1 or self.strides[-1] == self.itemsize)
 
     def part(self, origin: Shape, shape: Shape) -> "Region":
         offset = self.offset + sum(map(int.__mul__, origin, self.strides))
@@ -86,6 +86,27 @@ class Region(NamedTuple):
             strides.append(stride)
             left, stride = left // size, stride * size
         return self._replace(shape=shape, strides=tuple(strides[::-1]))
+
+    def unfolded(self, shape: Shape) -> "Region | None":
+        """As `reshaped`, but with several axes in place of the last, as the input of a pixel shuffle needs."""
+        tails = (self.shape[axis:] for axis in reversed(range(len(self.shape))))
+        tail = next((tail for tail in tails if math.prod(tail) == shape[-1]), None)
+        return self.reshaped((*shape[:-1], *tail)) if tail and len(shape) + len(tail) <= MAX_RANK + 1 else None
+
+    def stores(self, tile: "Region", origin: Shape) -> Iterator[tuple["Region", "Region"]]:
+        """The copies that put a tile in its place. There is just one, unless this is `unfolded` and the tile is narrow."""
+        last = len(origin) - 1
+        tail, low, high = self.shape[last:], origin[last], origin[last] + tile.shape[last]
+        units = dense_strides(tail, 1)
+        while low < high:
+            index = tuple(low // unit % size for unit, size in zip(units, tail, strict=True))
+            axis = next(axis for axis, unit in enumerate(units) if low % unit == 0 and low + unit <= high)
+            count = min((high - low) // units[axis], tail[axis] - index[axis])
+            shape, stride = (*tile.shape[:last], *(1,) * axis, count, *tail[axis + 1 :]), tile.strides[last]
+            strides = (*tile.strides[:last], *(unit * stride for unit in units))
+            source = Region(tile.buffer, tile.offset + (low - origin[last]) * stride, shape, strides, tile.itemsize)
+            yield source, self.part((*origin[:last], *index), shape)
+            low += count * units[axis]
 
 
 def dense_strides(shape: Shape, itemsize: int) -> tuple[int, ...]:
