@@ -6,10 +6,11 @@ from typing import Any
 import torch
 
 from torch_tpu.backend.segment import Captured
-from torch_tpu.frontend.tracer import widened
+from torch_tpu.frontend.tracer import Result, widened
 from torch_tpu.ir.errors import TpuError
 
 Runner = Callable[[Sequence[torch.Tensor]], list[torch.Tensor]]
+_CPU = torch.device("cpu")
 
 
 class _NoBackward(torch.autograd.Function):
@@ -45,10 +46,7 @@ def _span(x: torch.Tensor) -> tuple[int, int]:
 def run_captured(captured: Captured, runner: Runner, args: Sequence[Any]) -> list[Any]:
     trace = captured.trace
     values = runner([widened(args[position]) for position in trace.positions])
-    results = [
-        y if y.dtype == want.dtype and want.device.type == "cpu" else y.to(want.device, want.dtype)
-        for y, want in zip(values, trace.results, strict=False)
-    ]
+    results = list(map(_as_in_eager, values, trace.results))
     for position, value in zip(trace.mutated, values[len(results) :], strict=False):
         args[position].detach().copy_(value)
     bases: dict[int, torch.Tensor] = {}
@@ -61,7 +59,7 @@ def run_captured(captured: Captured, runner: Runner, args: Sequence[Any]) -> lis
     if torch.is_grad_enabled() and (sources := _gradient_sources(args, trace.positions)):
         guarded = _NoBackward.apply([*results, *bases.values()], *sources)
         results, bases = list(guarded[: len(results)]), dict(zip(bases, guarded[len(results) :], strict=True))
-    for index, (_, _, view) in enumerate(trace.results):
+    for index, (*_, view) in enumerate(trace.results):
         if view:
             base = bases[view.base] if view.position is None else args[view.position]
             whole = (base.shape, base.stride(), 0) == (view.shape, view.strides, view.offset)
@@ -73,6 +71,12 @@ def run_captured(captured: Captured, runner: Runner, args: Sequence[Any]) -> lis
     if captured.grad_mode is not None:
         torch.set_grad_enabled(captured.grad_mode)
     return results
+
+
+def _as_in_eager(y: torch.Tensor, want: Result) -> torch.Tensor:
+    if want.strides and not want.view:
+        return torch.empty_strided(y.shape, want.strides, dtype=want.dtype, device=want.device).copy_(y)
+    return y if y.dtype == want.dtype and want.device == _CPU else y.to(want.device, want.dtype)
 
 
 def _gradient_sources(args: Sequence[Any], inputs: Sequence[int]) -> list[torch.Tensor]:

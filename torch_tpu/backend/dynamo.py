@@ -2,13 +2,15 @@
 
 Dynamo calls a backend once for two instances of a class, so a model's state cannot live in the backend's closure. It lives
 on the function that torch.compile returns, which a hook on `OptimizeContext` wraps. The graphs that Dynamo caches hold no
-state, so every model of one class shares them, and dropping a model frees all that it owned.
+state, so models that are built alike share them, and dropping a model frees all that it owned.
 """
 
 import functools
 import re
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from types import CodeType
 from typing import Any, NamedTuple
 
 import torch
@@ -26,62 +28,123 @@ _CONFIG = {
     "allow_rnn": True,
     "specialize_float": True,
     "optimize_ddp": False,
+    "skip_nnmodule_hook_guards": False,  # or a hook that is added later would never run
 }
-_HOOK_POINTS = ("OptimizeContext", "innermost_backend", "_next_isolate_recompiles_id", "cached_backends")
+_HOOK_POINTS = (
+    *("OptimizeContext", "innermost_backend", "innermost_fn", "cached_backends", "always_optimize_code_objects"),
+    *("_next_isolate_recompiles_id", "set_code_exec_strategy", "FrameExecStrategy", "FrameAction"),
+)
+_INLINE_WRAPPER = external_utils.wrap_inline(len).__code__
+_MAX_REGIONS = 16
 
-# Takes the parsed options, the function as it was given, the compiled one, and a way to compile another module alike.
-Wrap = Callable[[Any, Any, Callable[..., Any], Callable[[torch.nn.Module], Callable[..., Any]]], Any]
+
+@dataclass(eq=False)
+class Region:
+    """A part of Dynamo's cache. What Dynamo learns in one, such as a frame to skip, does not reach the others.
+
+    Dynamo wraps every torch.nn root in one function, and counts compiles by code object across backends. So a region has
+    its own copy of that function's code, and the graphs cached on the copy go when the region does.
+    """
+
+    number: int = field(default_factory=lambda: next(eval_frame._next_isolate_recompiles_id))
+    wrapper: CodeType = field(default_factory=_INLINE_WRAPPER.replace)
+    shared: bool = True  # cleared once a model has run code in eager, which the next one need not do
 
 
-def install(backend: Callable[..., Any], parse: Callable[..., Any], wrap: Wrap) -> None:
-    """Makes torch.compile, for this backend only, return what `wrap` builds."""
+_regions: dict[Hashable, Region] = {}
+_regions_lock = threading.Lock()
+
+
+def _region_for(fn: Any) -> Region:
+    """Models with the same layers and weight shapes share a region."""
+    root = root_of(fn)
+    key: Hashable = getattr(fn, "__code__", type(fn))
+    if root is not None:
+        shapes = (x.shape for x in root.parameters() if not torch.nn.parameter.is_lazy(x))
+        key = (*map(type, root.modules()), *shapes)
+    with _regions_lock:
+        region = _regions.pop(key, None)
+        _regions[key] = region = region if region and region.shared else Region()
+        if len(_regions) > _MAX_REGIONS:
+            del _regions[next(iter(_regions))]
+    return region
+
+
+class Compilation(NamedTuple):
+    """A function as it was given and as Dynamo runs it. `compile_module` compiles another module in the same way."""
+
+    eager: Any
+    compiled: Callable[..., Any]
+    region: Region
+    compile_module: Callable[[torch.nn.Module], Callable[..., Any]]
+
+
+def install(backend: Callable[..., Any], parse: Callable[..., Any], wrap: Callable[[Any, Compilation], Any]) -> None:
+    """Makes torch.compile, for this backend only, return what `wrap` builds from the options that `parse` read."""
     missing = [name for name in _HOOK_POINTS if not hasattr(eval_frame, name)]
-    missing += [name for name in (*_CONFIG, "_make_closure_patcher") if not hasattr(config, name)]
+    missing += [name for name in _CONFIG if not hasattr(config, name)]
     if missing:
         raise TpuError(
             f"torch {torch.__version__} lacks {', '.join(missing)}, which this backend needs. Install torch 2.14."
         )
     original = eval_frame.OptimizeContext.__call__
-    region = next(eval_frame._next_isolate_recompiles_id)
-    frames: dict[Any, Any] = {}
 
-    def own_frame(fn: Any) -> Any:
-        """All torch.nn roots share one wrapper's code, and Dynamo counts compiles per code object, across backends."""
-        if getattr(fn, "__code__", None) is _INLINE_WRAPPER:
-            fn.__code__ = frames.setdefault(type(fn.__wrapped__), _INLINE_WRAPPER.replace())
-        return fn
+    def compile_in(region: Region, context: Any, fn: Any) -> Any:
+        compiled = original(context, fn)
+        if (frame := compiled._torchdynamo_orig_callable).__code__ is _INLINE_WRAPPER:
+            frame.__code__ = region.wrapper
+            eval_frame.always_optimize_code_objects[region.wrapper] = True
+        return compiled
 
     def call(context: Any, fn: Any) -> Any:
         wrapper: Any = eval_frame.innermost_backend(context.callback)
-        if getattr(wrapper, "compiler_fn", None) is not backend or isinstance(
-            fn, torch.nn.Module | type | staticmethod
-        ):
+        if getattr(wrapper, "compiler_fn", None) is not backend:
+            return original(context, fn)
+        fn = fn._orig_mod if isinstance(fn, eval_frame.OptimizedModule) else eval_frame.innermost_fn(fn)
+        if isinstance(fn, torch.nn.Module | type | staticmethod):
             return original(context, fn)  # for a module, this comes back here with its forward
         if not hasattr(wrapper, "settings"):
             # The options move out of `kwargs`, which Dynamo compares on every call; a deep copy still finds them.
             wrapper.settings, wrapper.kwargs = parse(**wrapper.kwargs), {}
-        if context._isolate_recompiles_id != region:
-            context._isolate_recompiles_id = region
-            context.enter_exit_hooks.append(config._make_closure_patcher(**_CONFIG))  # type: ignore[attr-defined]
+        if _without_attention_fast_path not in context.enter_exit_hooks:
             context.enter_exit_hooks.append(_without_attention_fast_path)
+            context.callback = _Configured(context.callback)
             eval_frame.cached_backends.pop(id(wrapper), None)
-        fn = eval_frame.innermost_fn(fn)
-        compiled = original(context, own_frame(fn))
+        region = _region_for(fn)
+        context._isolate_recompiles_id = region.number
+        compiled = compile_in(region, context, fn)
         entry = wrap(
             wrapper.settings,
-            fn,
-            compiled,
-            lambda model: original(context, own_frame(external_utils.wrap_inline(model))),
+            Compilation(
+                fn, compiled, region, lambda model: compile_in(region, context, external_utils.wrap_inline(model))
+            ),
         )
-        functools.update_wrapper(entry, compiled)
-        entry._torchdynamo_wrapper_id = id(entry)
-        eval_frame.skip_code(entry.__code__)
+        functools.update_wrapper(entry, compiled, updated=())
+        vars(entry).update({**vars(compiled), **vars(entry), "_torchdynamo_wrapper_id": id(entry)})
+        # Another torch.compile, which reaches this one after a graph break, must not trace our own code.
+        skip = eval_frame.FrameAction.SKIP
+        eval_frame.set_code_exec_strategy(entry.__code__, eval_frame.FrameExecStrategy(skip, skip))
         return entry
 
     eval_frame.OptimizeContext.__call__ = call  # type: ignore[method-assign,assignment]
 
 
-_INLINE_WRAPPER = external_utils.wrap_inline(install).__code__
+class _Configured:
+    """Dynamo's callback under our configuration. It runs only when a frame is compiled, so cached calls pay nothing."""
+
+    def __init__(self, callback: Any) -> None:
+        self._torchdynamo_orig_backend = callback
+
+    def __call__(self, *args: Any) -> Any:
+        with config.patch(_CONFIG):
+            return self._torchdynamo_orig_backend(*args)
+
+
+def is_traced() -> bool:
+    """Whether this thread is inside another torch.compile or a torch.export. `is_compiling` speaks for all threads."""
+    return torch.compiler.is_dynamo_compiling() or (
+        torch.compiler.is_compiling() and torch._guards.TracingContext.try_get() is not None
+    )
 
 
 _calls_in_flight: list[bool] = []  # each holds what the fast path's switch was before the first of them
@@ -144,7 +207,10 @@ def arguments_of(module: fx.GraphModule) -> list[Argument]:
 def module_parts(node: fx.Node) -> tuple[str, ...]:
     """The path of the innermost module that a node ran in, starting from a variable of the traced frame."""
     stack = node.meta.get("nn_module_stack")
-    return _parts(list(stack.values())[-1][0]) if stack else ()
+    if not stack:
+        return ()
+    path = list(stack.values())[-1][0]
+    return _parts(path if "[" in path else f"self.{path}")  # an exported program's nodes keep paths from its root
 
 
 def break_reason(module: fx.GraphModule) -> str | None:

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 from torch import fx
 
 from torch_tpu.backend import dynamo
@@ -26,11 +25,11 @@ def backend(module: fx.GraphModule, example_inputs: Sequence[Any], **_: Any) -> 
     return run
 
 
-def _wrap(settings: Settings, eager: Any, compiled: Any, compile_module: Callable[[torch.nn.Module], Any]) -> Any:
-    session = Session(settings, eager, compiled, compile_module)
+def _wrap(settings: Settings, compilation: dynamo.Compilation) -> Any:
+    session, eager = Session(settings, compilation), compilation.eager
 
     def entry(*args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling():  # inside another torch.compile, whose backend takes over
+        if dynamo.is_traced():  # the outer compiler takes over
             return eager(*args, **kwargs)
         return session.call(args, kwargs)
 

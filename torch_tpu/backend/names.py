@@ -1,7 +1,10 @@
 """Names modules and weights by their place in the user's model, whatever wraps it and whichever frame Dynamo traced."""
 
+import contextlib
+import functools
 import hashlib
 import inspect
+import itertools
 import os
 import re
 import zlib
@@ -16,7 +19,9 @@ from torch_tpu.backend import dynamo
 from torch_tpu.frontend.naming import Place
 
 _WRAPPERS = ("module", "_orig_mod")  # DistributedDataParallel, EMA models and torch.compile hold a model under these
-_TORCH = os.path.dirname(torch.__file__)
+_TORCH = os.path.dirname(torch.__file__) + os.sep
+_NOT_THE_USERS = _TORCH, os.path.dirname(os.path.dirname(__file__)) + os.sep
+_MAX_HELD = 256  # items of a list or dict that are searched for modules
 _FRAME = re.compile(r'File "(.*)", line (\d+), in .*\n(?:\s*(?!File ")(\S.*))?')
 
 
@@ -36,14 +41,32 @@ def _inner(model: nn.Module) -> nn.Module:
 def reachable(fn: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
     """The modules and tensors that a plain function holds or names, and the modules that it was passed."""
     found: dict[str, Any] = {}
+    while isinstance(fn := inspect.unwrap(fn), functools.partial):
+        fn, args, kwargs = fn.func, (*fn.args, *args), {**fn.keywords, **kwargs}
+    if not inspect.isroutine(fn):
+        fn = fn.__call__
     if (owner := getattr(fn, "__self__", None)) is not None:
-        found.update(getattr(owner, "__dict__", {}))
+        found.update({"self": owner} if isinstance(owner, nn.Module) else getattr(owner, "__dict__", {}))
     if inspect.isfunction(function := getattr(fn, "__func__", fn)):
-        variables = inspect.getclosurevars(function)
-        found.update({**variables.globals, **variables.nonlocals})
+        with contextlib.suppress(ValueError):  # a variable of the enclosing function is not set yet
+            variables = inspect.getclosurevars(function)
+            found.update({**variables.globals, **variables.nonlocals})
     passed = {**dict(zip(parameter_names(fn), args, strict=False)), **kwargs}
     found.update({name: value for name, value in passed.items() if isinstance(value, nn.Module)})
+    for name, value in list(found.items()):
+        if isinstance(value, list | tuple | dict):
+            items = value.items() if isinstance(value, dict) else enumerate(value)
+            found.update(
+                {f"{name}.{key}": x for key, x in itertools.islice(items, _MAX_HELD) if isinstance(x, nn.Module)}
+            )
     return {name: value for name, value in found.items() if isinstance(value, nn.Module | torch.Tensor)}
+
+
+def port_names(root: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[int, str]:
+    """What an imported model's file calls each argument, by the argument's id."""
+    names = root.input_names if type(root).__name__ == "OnnxModel" else ()
+    given = {**dict(zip(names, args, strict=False)), **kwargs}  # type: ignore[arg-type]
+    return {id(x): name for name, x in given.items()} if names else {}
 
 
 def parameter_names(fn: Any) -> list[str]:
@@ -57,7 +80,8 @@ def parameter_names(fn: Any) -> list[str]:
 class ModelNames:
     """With one root module, paths start inside it; with several, at the variables that hold them."""
 
-    def __init__(self, roots: Mapping[str, Any]) -> None:
+    def __init__(self, roots: Mapping[str, Any], ports: Mapping[int, str] | None = None) -> None:
+        self.ports = ports or {}
         models = {name: _inner(root) for name, root in roots.items() if isinstance(root, nn.Module)}
         self.modules: dict[str, nn.Module] = {}
         self.tensors: dict[int, list[str]] = defaultdict(list)
@@ -135,11 +159,16 @@ class Locator:
             and not module._modules
             and (type(module).__module__.startswith("torch.nn") or bool(path))
         )
-        frames = _FRAME.findall(node.meta.get("stack_trace") or "")
-        file, line, text = next((frame for frame in reversed(frames) if not frame[0].startswith(_TORCH)), ("", "", ""))
+        frames = _FRAME.findall(node.meta.get("stack_trace") or "")[::-1]
+        text = next((text for file, _, text in frames if not file.startswith(_TORCH)), "")
+        file, line, _ = next((frame for frame in frames if _is_the_users(frame[0])), ("", "", ""))
         stock = module is not None and (type(module).__module__.startswith("torch.nn") or hasattr(module, "_tpu_name"))
         site = f"{zlib.crc32(text.strip().encode()):08x}" if text and not stock else ""
         return Place(self.names.label(path), leaf, f"{os.path.basename(file)}:{line}" if file else "", site)
+
+
+def _is_the_users(file: str) -> bool:
+    return not file.startswith(_NOT_THE_USERS) and f"{os.sep}brevitas{os.sep}" not in file
 
 
 def _split(spelt: tuple[str, ...], actual: tuple[str, ...]) -> tuple[tuple[str, ...], tuple[str, ...]]:

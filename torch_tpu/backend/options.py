@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from torch_tpu.backend.config_file import with_config
 from torch_tpu.ir.errors import TpuError, suggestion
 from torch_tpu.ir.executable import OBJECTIVES
 from torch_tpu.ir.target import PRECISIONS, resolve_target
@@ -20,7 +21,7 @@ _CHOICES = {  # the default comes first
     "engine": ("device", "reference"),
     "objective": OBJECTIVES,
 }
-_OTHERS = ("target", "overrides", "calibration", "equalise", "dump_dir")
+_OTHERS = ("target", "overrides", "calibration", "equalise", "dump_dir", "config")
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,7 @@ class Settings:
 def parse_options(options: Any = None, mode: str | None = None) -> Settings:
     if mode is not None:
         raise TpuError(f"mode={mode!r} belongs to the inductor backend. Remove it; this backend takes options= only.")
-    options = {} if options is None else options
+    options = {} if options is None else with_config(options)
     if not isinstance(options, Mapping):
         raise TpuError(f"options is a {type(options).__name__}. Pass a dict.")
     for key in options:

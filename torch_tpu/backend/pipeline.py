@@ -162,6 +162,6 @@ def _on_host(graph: fx.Graph) -> Callable[[Sequence[torch.Tensor]], list[torch.T
     def run(inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         with torch.autocast("cpu", enabled=False):
             results = float_graph.run(graph, inputs)
-        return [y.clone() if y._is_view() else y for y in results]
+        return [y.clone(memory_format=torch.contiguous_format) if y._is_view() else y.contiguous() for y in results]
 
     return run

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -9,6 +10,7 @@ from torch import fx
 
 from torch_tpu.backend import dynamo
 from torch_tpu.backend.names import Locator, ModelNames
+from torch_tpu.frontend.graph import inputs_of, layer_of
 from torch_tpu.frontend.naming import Namer
 from torch_tpu.frontend.tracer import Trace, Tracer, Untraceable
 from torch_tpu.ir.errors import TpuError
@@ -50,6 +52,9 @@ class Segment:
         except Untraceable as reason:
             place = tracer.namer.place
             raise Untraceable(str(reason), place.path or "the model", place.source) from None
+        for position, node in zip(trace.positions, inputs_of(trace.graph), strict=True):
+            if name := names.ports.get(id(args[position])):
+                node.meta["layer"] = replace(layer_of(node), name=name)
         return Captured(trace, plain, tracer.namer.counts, interpreter.grad_mode)
 
     def _check_limits(self, args: Sequence[Any], locator: Locator) -> None:

@@ -3,7 +3,7 @@
 import sys
 import threading
 import warnings
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -17,7 +17,7 @@ from torch_tpu.backend.audit import Visit, eager_code, tensors_in
 from torch_tpu.backend.boundary import run_captured, shares_memory
 from torch_tpu.backend.collector import Collector
 from torch_tpu.backend.dumps import dump_stages
-from torch_tpu.backend.names import ModelNames, reachable, unwrapped
+from torch_tpu.backend.names import ModelNames, port_names, reachable, unwrapped
 from torch_tpu.backend.options import Settings
 from torch_tpu.backend.pipeline import Compiled, HostOp, compile_graph, simplify
 from torch_tpu.backend.segment import Captured, Counts, Segment
@@ -46,8 +46,9 @@ def session_of(compiled: Any) -> "Session":
 
 
 class Session:
-    def __init__(self, settings: Settings, eager: Any, compiled: Any, compile_module: Callable[..., Any]) -> None:
-        self.eager, self.compiled, self.root = eager, compiled, dynamo.root_of(eager)
+    def __init__(self, settings: Settings, compilation: dynamo.Compilation) -> None:
+        self.eager, self.compiled, self.region, compile_module = compilation
+        self.root = dynamo.root_of(self.eager)
         self.lock = threading.RLock()
         self.sites: dict[Hashable, Site] = {}
         self.collector: Collector | None = None
@@ -76,7 +77,9 @@ class Session:
                     variant.compiled = variant.observed = None
 
     def names(self, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None) -> ModelNames:
-        return ModelNames({"": self.root} if self.root is not None else reachable(self.eager, args, kwargs or {}))
+        if self.root is None:
+            return ModelNames(reachable(self.eager, args, kwargs or {}))
+        return ModelNames({"": self.root}, port_names(self.root, args, kwargs or {}))
 
     def check_weights(self, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None) -> str:
         """Reads every weight in full, and forgets all that was compiled if any has changed. Returns their digest."""
@@ -142,6 +145,7 @@ class Session:
                 for x in (*module._parameters.values(), *module._buffers.values())
             ]
             found = eager_code([call.args, call.kwargs], call.visits, result, weights)
+            self.region.shared &= not found
             self._check_overrides(names)
             self._audits[key] = found
         call.host_ops += self._audits[key]

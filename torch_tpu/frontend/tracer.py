@@ -55,10 +55,11 @@ class View(NamedTuple):
 
 
 class Result(NamedTuple):
-    """How eager returns one output."""
+    """How eager returns one output. `strides` are given where it is dense, and not contiguous."""
 
     dtype: torch.dtype
     device: torch.device
+    strides: tuple[int, ...] | None
     view: View | None
 
 
@@ -129,7 +130,8 @@ class Tracer(TorchDispatchMode):
                     nodes.append(storage.node)
                 geometry = tuple(y.shape), y.stride(), y.storage_offset() - storage.offset
                 view = View(storage.position, bases.get(storage, 0), storage.strides, *geometry)
-            results.append(Result(y.dtype, y.device, view))
+            strides = None if y.is_contiguous() or 0 in y.stride() else torch.empty_like(y, device="meta").stride()
+            results.append(Result(y.dtype, y.device, strides, view))
         self.graph.output(nodes)
         remove_dead(self.graph)
         self.namer.name_inputs(self.graph)
