@@ -14,12 +14,13 @@ from torch_tpu.ir.graph import Graph, Port, Scan
 from torch_tpu.ir.tensors import F32, INDEX, DType, Tensor, TensorType
 from torch_tpu.lowering.builder import affine
 from torch_tpu.quant import scales
-from torch_tpu.quant.assignment import Assignment, Need, can_write, takes_channels
+from torch_tpu.quant.assignment import NARROW_NEEDS, Assignment, Need, can_write
 from torch_tpu.quant.bounds import float_inputs, passes_values
 from torch_tpu.quant.float_graph import FloatGraph, Pin
+from torch_tpu.quant.joins import joined_type
 from torch_tpu.quant.multipliers import RatioError, exponent_constants, requant
 from torch_tpu.quant.policy import Policy
-from torch_tpu.quant.survey import Survey, keeps_channels
+from torch_tpu.quant.survey import Survey, keeps_channels, takes_channels
 from torch_tpu.quant.weights import IntegerWeight, WeightCache, quantise_weight, trained_weight
 
 _TABLE_ENTRIES = 2**11 + 1  # for a 16-bit input
@@ -197,6 +198,9 @@ class _Rewriter:
             self.current[op.output] = self.fetch(op.inputs[0], op.type)
         elif not float_inputs(op) and not op.output.dtype.is_float:
             self.emit(op, [self.current.get(x, x) for x in op.inputs], op.output.type)
+        elif op in self.types.joins.zero_points:
+            parts = [self.fetch(x, self.types.joins.part_type(op, x, self.current[x].type)) for x in op.inputs]
+            self.emit(op, parts, joined_type(parts))
         elif passes_values(op):
             self._pass_on(op)
         elif self.types.is_float(op):
@@ -276,7 +280,7 @@ class _Rewriter:
         steps = self.survey.notes.weight_steps.get(table)
         if steps is not None and len(steps) == 1 and self.survey.magnitude(table) < 32767.5 * steps[0]:
             return TensorType(DType.I16, float(steps[0]), 0, -32767, 32767)
-        narrow = self.types.needs[op.output] <= {Need.MATRIX, Need.SMALL, Need.INTEGER}
+        narrow = self.types.needs[op.output] <= NARROW_NEEDS
         return self.types.narrow(table) if narrow and self.survey.precision[op] != "int16" else self.types.fine(table)
 
     def _compare(self, op: ops.Pairwise) -> None:
@@ -302,6 +306,8 @@ class _Rewriter:
 
     def _table(self, op: ops.Formula) -> None:
         x, kind = self.integer(op.inputs[0], op), self._output_type(op)
+        if x.dtype is DType.I16 and kind.dtype is DType.U8 and id(kind) in self.nudges:
+            kind = self.types.fine(op.output)  # interpolating between a trained quantiser's steps would round twice
         grid = np.arange(256.0) if x.dtype is DType.U8 else np.linspace(-32768, 32768, _TABLE_ENTRIES)
         real = evaluate(op.steps, (grid - x.type.zero_point) * x.type.scale)
         if (

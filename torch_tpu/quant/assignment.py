@@ -15,18 +15,18 @@ from torch_tpu.ir.tensors import F32, DType, Tensor, TensorType
 from torch_tpu.quant import equalise
 from torch_tpu.quant.bounds import float_inputs, interval_of, passes_values, unclamped, unsaturated
 from torch_tpu.quant.float_graph import Pin
+from torch_tpu.quant.joins import Joins
 from torch_tpu.quant.multipliers import shares_clamp
 from torch_tpu.quant.policy import FLOATS
-from torch_tpu.quant.ranges import signal_to_noise, table_signal_to_noise
+from torch_tpu.quant.ranges import LEAST_SNR, LEAST_TABLE_SNR, signal_to_noise, table_signal_to_noise
 from torch_tpu.quant.scales import fine_type, narrow_type, wide_type
-from torch_tpu.quant.survey import Survey, keeps_channels
+from torch_tpu.quant.survey import Survey, keeps_channels, takes_channels
 
 HEADROOM = 2.0  # 16 bits cover this many times what calibration saw
-LEAST_SNR = 20.0  # dB; under precision="auto", a tensor that 8 bits would leave below this takes 16
-LEAST_TABLE_SNR = 34.0  # the same after a table, whose input costs little to widen
 LEAST_GAIN = 1.5  # dB that per-channel scales must gain
 LEAST_GAIN_WITH_OP = 6.0  # the same, where they cost an op of their own
 SHARED_RATIO = 8  # parts of one tensor whose ranges differ more than this share 16 bits, not 8
+JOIN_RATIO = 2.5  # how much coarser a tensor may get for its other readers, to join a concat with no copy
 _COLLAPSE_RATIO = 4096
 
 
@@ -45,6 +45,7 @@ class Need(enum.Enum):
 
 
 _FLOAT_NEEDS = {Need.F32, Need.BF16, Need.F16}
+NARROW_NEEDS = {Need.MATRIX, Need.SMALL, Need.INTEGER}
 _EXACT_NEEDS = {Need.UNROUNDED, Need.OUTPUT, *_FLOAT_NEEDS}
 
 
@@ -65,6 +66,7 @@ class Assignment:
                 self._force_states(op)
             for x in float_inputs(op):
                 self.needs[x] |= self._needs_of(op, x)
+        self.joins = Joins(survey, lambda x: self.needs[x] <= NARROW_NEEDS)
 
     def is_float(self, op: ops.Op) -> bool:
         return self.survey.precision[op] in FLOATS
@@ -139,7 +141,8 @@ class Assignment:
         users = self.survey.users[x]
         if len(users) != 1 or x in self.exported or x in self.survey.pinned or x in self.forced:
             return None
-        return users[0] if isinstance(users[0], Pin) or passes_values(users[0]) else None
+        passes = passes_values(users[0]) and users[0] not in self.joins.zero_points
+        return users[0] if isinstance(users[0], Pin) or passes else None
 
     def _inherited(self, x: Tensor) -> TensorType | None:
         heir = self._heir(x)
@@ -176,11 +179,13 @@ class Assignment:
         if x not in survey.entries and self._made_in_float(x):
             return F32
         wider = producer is not None and survey.precision[producer] == "int16" and needs != {Need.MATRIX}
-        return (
-            self.narrow(x, shared=True)
-            if needs <= {Need.MATRIX, Need.SMALL, Need.INTEGER} and not wider
-            else self.fine(x)
-        )
+        if wider or not needs <= NARROW_NEEDS:
+            return self._fine_for_weights(x, shared=True)
+        own = self.narrow(x, shared=True)
+        if own.dtype is DType.U8 and (concat := self.joins.widest.get(x)):
+            part = self.joins.part_type(concat, x, own)
+            return part if len(survey.users[x]) == 1 or np.max(part.scale) <= JOIN_RATIO * np.max(own.scale) else own
+        return own
 
     def _made_in_float(self, x: Tensor) -> bool:
         producer = self.survey.producer.get(x)
@@ -222,26 +227,38 @@ class Assignment:
             return narrow_type(min(low, 0), max(high, 0), scheme)
         if survey.carried.get(x) or survey.derived(x) or self._is_probability(x):
             return self.fine(x)
-        chosen, seen = survey.entry(x)
-        symmetric = (-chosen.threshold * (seen.minimum < 0), chosen.threshold * (seen.maximum > 0))
-        low, high = self._trimmed(x, (chosen.low, chosen.high) if scheme == "asymmetric" else symmetric, 1024)
+        seen, (low, high) = survey.entry(x).seen, self._trimmed(x, survey.narrow_range(x), 1024)
         kind, spare = narrow_type(low, high, scheme), np.inf
         tables = [op.steps for op in survey.users[x] if isinstance(op, ops.Formula)]
-        convs = [op for op in survey.users[x] if isinstance(op, ops.Conv) and not self.is_float(op)]
-        if convs and (channels := survey.channels(x)):
-            bits = 4 if any(survey.precision[op] == "w4a8" for op in convs) else 8
-            plain, *others = equalise.estimates(kind, channels, convs, scheme, bits)
-            best = max(others, key=lambda estimate: estimate.total, default=plain)
-            least = self._least_gain(x, best.type, shared, plain.total)
-            kind, _, snr = best if best.total - plain.total > least else plain
-            spare = snr - LEAST_SNR
+        if estimate := self._equalised(x, kind, shared):
+            kind, spare = estimate.type, estimate.activations - LEAST_SNR
         elif seen.histogram and tables:
             spare = min(table_signal_to_noise(seen.histogram, steps, kind) for steps in tables) - LEAST_TABLE_SNR
         elif seen.histogram:
             spare = signal_to_noise(seen.histogram, low, high) - LEAST_SNR
         auto = self.policy.precision == "auto" and self.policy.override(survey.layer(x)) is None
         collapses = not kind.per_channel and self._check_parts(x) > SHARED_RATIO * (1 if auto else 2)
-        return self.fine(x) if self.has_fine and (collapses or (auto and spare < 0)) else kind
+        return self._fine_for_weights(x, shared) if self.has_fine and (collapses or (auto and spare < 0)) else kind
+
+    def _fine_for_weights(self, x: Tensor, shared: bool) -> TensorType:
+        """Sixteen bits. Weights still have 8, so a loud channel's small ones need its own scale as much as ever."""
+        kind, survey = self.fine(x), self.survey
+        reads_fine = all(survey.precision[op] == "int16" for op in survey.users[x] if isinstance(op, ops.Conv))
+        free = (reads_fine or self.needs[x] <= NARROW_NEEDS) and x not in self.exported and not survey.trained
+        estimate = self._equalised(x, kind, shared) if free and x in survey.entries else None
+        return estimate.type if estimate else kind
+
+    def _equalised(self, x: Tensor, kind: TensorType, shared: bool) -> equalise.Estimate | None:
+        """For a tensor that weights multiply: `kind`, or a scale for each channel if that is worth it."""
+        survey = self.survey
+        convs = [op for op in survey.users[x] if isinstance(op, ops.Conv) and not self.is_float(op)]
+        if not convs or not (channels := survey.channels(x)):
+            return None
+        bits = 4 if any(survey.precision[op] == "w4a8" for op in convs) else 8
+        plain, *others = equalise.estimates(kind, channels, convs, self.policy.scheme, bits)
+        best = max(others, key=lambda estimate: estimate.total, default=plain)
+        least = self._least_gain(x, best.type, shared, plain.total)
+        return best if best.total - plain.total > max(least, LEAST_GAIN_WITH_OP * (kind.dtype is DType.I16)) else plain
 
     def _is_probability(self, x: Tensor) -> bool:
         """Attention weights average one over the row's length, which is a step or two of 8 bits."""
@@ -253,11 +270,14 @@ class Assignment:
     def _least_gain(self, x: Tensor, kind: TensorType, shared: bool, plain_snr: float) -> float:
         survey, users = self.survey, self.survey.users[x]
         trained = any(isinstance(op, ops.Conv) and op.weight in survey.notes.weight_steps for op in users)
-        if not self.policy.equalise or trained or (shared and not all(takes_channels(op, x) for op in users)):
+        if not self.policy.equalise or trained or (shared and not all(self._keeps_scales(op, x) for op in users)):
             return np.inf
         if not shared or can_write(survey.producer.get(x), kind):
             return LEAST_GAIN
         return LEAST_GAIN_WITH_OP if plain_snr < LEAST_SNR + 2 * LEAST_GAIN_WITH_OP else np.inf
+
+    def _keeps_scales(self, op: ops.Op, x: Tensor) -> bool:
+        return takes_channels(op, x) or op in self.joins.zero_points
 
     def _check_parts(self, x: Tensor) -> float:
         """How many times a joined tensor's range is that of its smallest part. Refuses one that even 16 bits would lose."""
@@ -275,13 +295,6 @@ class Assignment:
                 raise TpuError(message)
             warnings.warn(message, stacklevel=2)
         return ratio
-
-
-def takes_channels(op: ops.Op, x: Tensor) -> bool:
-    """Whether an op can read a tensor that has a scale for each channel."""
-    if isinstance(op, ops.Reduce):
-        return op.mode == "sum" and len(x.shape) - 1 not in op.axes
-    return isinstance(op, ops.Conv | ops.WeightedSum) or (isinstance(op, ops.Pool) and op.mode == "sum")
 
 
 def can_write(op: ops.Op | None, kind: TensorType) -> bool:

@@ -12,13 +12,14 @@ from typing import NamedTuple
 import numpy as np
 
 from torch_tpu.ir.ops import Conv
-from torch_tpu.ir.tensors import TensorType
+from torch_tpu.ir.tensors import DType, TensorType
 from torch_tpu.quant.observer import Channels
-from torch_tpu.quant.scales import narrow_type, real_range
+from torch_tpu.quant.scales import fine_type, narrow_type, real_range
 
 _SAMPLED_ROWS = 96
 _EXPONENTS = ((0.5, 0.0), (0.75, 0.0), (1.0, 0.0), (0.5, 0.5), (0.8, 0.2))  # of a channel's range, and of its weights'
 _LEAST_ROOM = 1.25
+_FINE_ROOM = 4.0  # more again at 16 bits, which have it to spare
 _USUAL_CREST = 16.0  # peak over RMS
 _ENOUGH_PEAKS = 16.0
 
@@ -94,6 +95,9 @@ def estimates(
             factors = relative**own / np.maximum(weights, 1e-4) ** theirs
             if scheme == "power_of_two":
                 factors = np.exp2(np.rint(np.log2(factors)))
-            kind = narrow_type(min(float((low / factors).min()), floor * 1e-9), float((high / factors).max()), scheme)
+            least, most = min(float((low / factors).min()), floor * 1e-9), float((high / factors).max())
+            kind = narrow_type(least, most, scheme)
+            if plain.dtype is DType.I16:
+                kind = fine_type(_FINE_ROOM * max(-least, most), scheme == "power_of_two")
             found.append(estimate(replace(kind, scale=tuple((kind.scale * factors).astype(np.float32).tolist()))))
     return found

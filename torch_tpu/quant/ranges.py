@@ -13,6 +13,8 @@ from torch_tpu.quant.observer import Observation
 from torch_tpu.quant.scales import real_range
 
 PERCENTILE = 99.99
+LEAST_SNR = 20.0  # dB; under precision="auto", a tensor that 8 bits would leave below this takes 16
+LEAST_TABLE_SNR = 34.0  # the same after a table, whose input costs little to widen
 # Rounding errors cancel in a sum, and clipping errors, all of one sign and on the values that matter most, add up.
 _CLIPPING_WEIGHT = 4.0
 _CANDIDATES = np.geomspace(1, 1 / 64, 97)  # fractions of the observed extremes, widest first

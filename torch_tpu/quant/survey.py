@@ -66,6 +66,13 @@ class Survey:
             )
         return entry
 
+    def narrow_range(self, x: Tensor) -> Interval:
+        """What calibration chose for 8 bits to cover, in the policy's scheme."""
+        chosen, seen = self.entry(x)
+        if self.policy.scheme == "asymmetric":
+            return chosen.low, chosen.high
+        return -chosen.threshold * (seen.minimum < 0), chosen.threshold * (seen.maximum > 0)
+
     def derived(self, x: Tensor) -> bool:
         """Whether the tensor's range comes from its inputs' ranges, because calibration has no name for it."""
         origin = self.notes.origins.get(x)
@@ -159,6 +166,13 @@ class Survey:
             precision = (integers + floats if ready else floats + integers)[0]
         # An error in a recurrent state feeds back at every step, so states keep 16 bits.
         return "int16" if op in self._recurrent and precision == "int8" and "int16" in offered else precision
+
+
+def takes_channels(op: ops.Op, x: Tensor) -> bool:
+    """Whether an op can read a tensor that has a scale for each channel."""
+    if isinstance(op, ops.Reduce):
+        return op.mode == "sum" and len(x.shape) - 1 not in op.axes
+    return isinstance(op, ops.Conv | ops.WeightedSum) or (isinstance(op, ops.Pool) and op.mode == "sum")
 
 
 def keeps_channels(op: ops.Op) -> bool:
