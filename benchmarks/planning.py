@@ -3,9 +3,9 @@
     python -m benchmarks.planning FOLDER [--only TABLE ...] [--programs FOLDER] [--unchecked]
 
 FOLDER is an image folder, as `benchmarks/datasets.py` describes; four images calibrate each model. ResNets, ViT and
-DistilBERT come from the Hugging Face hub. `--programs` keeps the programs for the next run, which then plans their graphs
-again without torch. Each plan in a table with a "Checked" column runs in checked mode, and must equal the reference bit
-for bit. The exit status is 1 if a goal is missed. `benchmarks/allocation.py` measures the allocator alone.
+DistilBERT come from the Hugging Face hub. `--programs` keeps the programs, so that the next run needs no torch. Each
+plan in a table with a "Checked" column runs in checked mode, and must equal the reference bit for bit. The
+exit status is 1 if a goal is missed. `benchmarks/allocation.py` measures the allocator alone.
 """
 
 import argparse
@@ -157,7 +157,7 @@ def sequences(bench):
 
 
 def deepened(graph, copies):
-    """The graph with its first identity block of a ResNet, from one residual sum to the next, run `copies` more times."""
+    """A ResNet with its second block, from one residual sum to the next, run `copies` more times."""
     sums = [index for index, op in enumerate(graph.ops) if op.kind == "weighted_sum"]
     head, block, tail = graph.ops[: sums[0] + 1], graph.ops[sums[0] + 1 : sums[1] + 1], graph.ops[sums[0] + 1 :]
     added, last = [], head[-1].output

@@ -1,8 +1,8 @@
 """The device's instruction set.
 
-There is one compute engine, and one DMA engine for each memory. Each engine runs its own commands in list order. A command
-starts once the commands in its `waits`, which are earlier indices in the list, have finished. Running the list from top to
-bottom is always one valid order.
+There is one compute engine, and one DMA engine for each memory. Each engine runs its own commands in list order. A
+command starts once the commands in its `waits`, which are earlier indices in the list, have finished. Running the list
+from top to bottom is always one valid order.
 """
 
 from typing import NamedTuple
@@ -48,9 +48,9 @@ class GatherRows(NamedTuple):
 class Compute(NamedTuple):
     """Computes the tile of `Executable.ops[op]` that starts at `origin` and has the shape of `output`.
 
-    Input i holds exactly `op.window(i, tile)`. Views are local, and their last axis is contiguous; nothing outside them is
-    touched. The output overlaps no input, except that an elementwise op may write over an input with the very same view.
-    `parameters` is the local address, 16-byte aligned, of the blocks that `packing.ParameterLayout.span` gives the tile.
+    Input i holds exactly `op.window(i, tile)`. Views are local, and their last axis is contiguous; nothing outside them
+    is touched. The output overlaps no input, except that an elementwise op may write over an input with the very same
+    view. `parameters` is the local address, 16-byte aligned, of the tile's blocks in `packing.ParameterLayout.span`.
     """
 
     op: int

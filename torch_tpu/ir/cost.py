@@ -43,7 +43,7 @@ def engine_count(target: Target) -> int:
 
 
 def engine(command: Command, target: Target) -> int:
-    """A memory's index for its DMA engine, or `len(target.memories)` for the compute engine, which also takes `Repeat`."""
+    """A memory's index for its DMA engine, or `len(target.memories)` for compute, which also takes `Repeat`."""
     if isinstance(command, Dma):
         return min(command.source.memory, command.target.memory)
     return command.table.memory if isinstance(command, GatherRows) else len(target.memories)

@@ -1,4 +1,4 @@
-"""Whatever the graph, the target and the options, the plan computes what the reference does, and always the same way."""
+"""For any graph, target and options, the plan computes what the reference does, and always the same way."""
 
 import os
 import re

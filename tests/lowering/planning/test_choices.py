@@ -21,7 +21,7 @@ from torch_tpu.ir import program_file
 from torch_tpu.ir.commands import Compute, Repeat
 from torch_tpu.ir.graph import Scan
 from torch_tpu.ir.target import Memory, Target
-from torch_tpu.lowering.planning import plan
+from torch_tpu.lowering.planning.pipeline import plan, plan_by_layer
 
 
 def convolutions(shape, *widths, kernel=(3, 3)):
@@ -86,6 +86,17 @@ def test_a_store_in_the_middle_of_a_group_does_not_hold_up_the_next_load():
     executable = plan(maker.finish([y, maker.pool(y, "max", (2, 2), stride=2)]), TINY.with_local_memory("96 KiB"))
     times = timeline(executable)
     assert len(executable.groups) == 1 and executable.stats.cycles < 1.08 * times.busy[times.engine == 2].sum()
+
+
+def test_a_layer_that_reads_and_extends_one_concat_still_overlaps_its_transfers():
+    maker = GraphMaker()
+    y = maker.conv(maker.input((1, 128, 64, 4)), 32, (1, 1))
+    z = maker.conv(maker.concat([y, maker.conv(y, 32, (3, 3))], 3), 4, (1, 1))
+    executable = plan_by_layer(maker.finish([z]), TINY.with_local_memory("64 KiB"))
+    assert_correct(executable)
+    times, span = timeline(executable), slice(executable.groups[1].first, executable.groups[1].last + 1)
+    computing = times.engine[span] == 2
+    assert computing.sum() > 8 and not times.stall[span][computing][1:].any()
 
 
 def test_the_next_layers_weights_load_while_this_one_computes():

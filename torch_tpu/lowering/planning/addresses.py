@@ -101,7 +101,7 @@ def _prefetch_starts(listing: Listing, clock: Clock) -> dict[Buffer, int]:
 
 
 def _move_for_prefetch(blocks: list[Block], offsets: list[int], wishes: list[int], space: int) -> None:
-    """In order of use, moves each block to the lowest address that is free from its wish, or from as near it as can be."""
+    """In order of use, moves each block to the lowest address that is free from its wish, or from soonest after."""
     times = sorted({*wishes, *(block.first for block in blocks)})
     spans = [(bisect.bisect_left(times, first), bisect.bisect_right(times, last) - 1) for first, last, _ in blocks]
     taken = Occupancy(len(times))

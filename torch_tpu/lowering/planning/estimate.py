@@ -22,6 +22,7 @@ ARENA_WEIGHT = 1.0  # the same, for each byte of the arena's peak
 COMMAND_MACS = 100_000  # the charge for a command, as the products that the chip would do in that time
 RUN_MACS = 2_000  # the same for each separate run of bytes in a copy
 COMPUTE_WEIGHT = 0.1  # of compute cycles, with channels rounded up to WIDE_BLOCK
+SHELTER = 0.6  # of the time for which a single buffer is idle, which its own transfer can use: others want it too
 PREFETCHED = 0.75  # of a group's first weights, which load under the group before if memory is spare
 
 # A term's rows. Each DMA engine has a busy row.
@@ -75,9 +76,8 @@ class Prices:
     def copy(self, nbytes: int, a: int, b: int) -> Price:
         target, hops = self.target, self.hops(a, b)
         commands = len(hops) * (-(-nbytes // max(self.room.capacity, 1)) if len(hops) > 1 else 1)
-        cycles = commands * target.command_cycles + sum(
-            n * nbytes / target.memories[e].bytes_per_cycle for e, n in hops
-        )
+        moving = sum(passes * nbytes / target.memories[engine].bytes_per_cycle for engine, passes in hops)
+        cycles = commands * target.command_cycles + moving
         ddr_bytes = sum(passes * nbytes for engine, passes in hops if engine == DDR)
         return Price(cycles + commands * self.command + ddr_bytes * self.traffic, commands, cycles, ddr_bytes)
 
@@ -98,8 +98,20 @@ class Estimator:
         return self._term(self._scratch, shape, tracks, itemsize)
 
     def transfer(self, shape: Shape, tracks: Tracks, itemsize: int, memory: int, constant: bool, cached: bool) -> Term:
-        """A tensor that is loaded from its home in `memory`, or stored there. A `cached` one crosses DDR's edge once."""
+        """A tensor that is loaded from its home in `memory`, or stored there. A `cached` one leaves DDR once."""
         return self._term(self._transfer, shape, tracks, itemsize, memory, constant, cached)
+
+    def sheltered(self, transfer: Term, tracks: Tracks, computes: tuple[Term, ...]) -> Term:
+        """The transfer, if at each step those ops run while its buffer is idle, which hides it as a second would."""
+        if not computes:
+            return transfer
+        key = transfer, computes
+        if key not in self._terms:
+            rows, share = transfer.rows.copy(), self.grid.visits(tracks)[0] / self.grid.steps
+            shelter = sum(term.rows[_SERIAL] for term in computes) * share * SHELTER
+            rows[_SERIAL] = np.maximum(rows[_SERIAL] - shelter, rows[_SERIAL, Doubling.ALL])
+            self._terms[key] = Term(rows)
+        return self._terms[key]
 
     def best(self, terms: tuple[Term, ...], budget: int) -> Choice | None:
         if (terms, budget) not in self._choices:

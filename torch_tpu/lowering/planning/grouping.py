@@ -1,7 +1,7 @@
 """Chooses layer groups, their tilings, and the tensors that stay local between them, by dynamic programming.
 
-A state is a cut in the task list together with the buffers that are local across it. Each cut keeps its few best states,
-and always the one with nothing local, from which any op that fits at all can go on.
+A state is a cut in the task list together with the buffers that are local across it. Each cut keeps its few best
+states, and always the one with nothing local, from which any op that fits at all can go on.
 """
 
 import itertools
@@ -40,7 +40,7 @@ class _Path(NamedTuple):
 
 
 class Search:
-    """`withheld[i]` bytes of local memory are not used at task i while tensors stay local, as slack for the allocator."""
+    """`withheld[i]` bytes of local memory are slack for the allocator at task i, while tensors stay local."""
 
     def __init__(self, job: Job, target: Target, objective: str, longest: int = MAX_GROUP) -> None:
         self._job, self._least_memory, self._prices = job, objective == "memory", Prices(target, objective)

@@ -1,8 +1,8 @@
 """Gives every tensor a home, and flattens the graph into tasks. A movement op becomes an alias wherever strides allow.
 
-A backward pass places tensors inside what they will become: a concat's parts in the concat, a permutation's input in its
-output. A computed tensor that is only reshaped may have its channels unfolded into several axes there. A forward pass
-then views the rest, and copies only where two homes disagree.
+A backward pass places tensors inside what they will become: a concat's parts in the concat, a permutation's input in
+its output. A computed tensor that is only reshaped may have its channels unfolded into several axes there. A forward
+pass then views the rest, and copies only where two homes disagree.
 """
 
 from collections import Counter

@@ -63,7 +63,7 @@ class Middle:
 
 
 def _uses(job: Job, schedule: Schedule) -> tuple[dict[Buffer, list[int]], Counter, dict[int, list]]:
-    """Each buffer's first and last stage, how often it is swept, and the copies of weights to make before some stages."""
+    """Each buffer's first and last stage, how often it is swept, and the weights to copy in before some stages."""
     lives: dict[Buffer, list[int]] = {}
     sweeps: Counter = Counter()
     preloads: dict[int, list] = {}
@@ -84,10 +84,8 @@ def _uses(job: Job, schedule: Schedule) -> tuple[dict[Buffer, list[int]], Counte
                 if x in owners and home.buffer is job.image and count * rounds > 1:
                     copy, before = Copy(owners[x], home, own_buffer(x)), index if opened is None else opened
                     preloads.setdefault(before, []).append((x, copy))
-                    home, lives[copy.target.buffer] = (
-                        copy.target,
-                        [max(before - 1, 0), index],
-                    )  # a stage early, to prefetch
+                    home = copy.target
+                    lives[home.buffer] = [max(before - 1, 0), index]  # from a stage early, to prefetch
                 touched.append((home.buffer, count))
         for buffer, count in touched:
             lives.setdefault(buffer, [index, index])[1] = index

@@ -33,7 +33,7 @@ class Edge(NamedTuple):
 
 @dataclass(eq=False)
 class GroupMove:
-    """`born` are the buffers that it is the first to write. `evicted` is the slot that a guest needs if `heir` is taken."""
+    """It is the first to write the buffers in `born`. `evicted` is the slot that a guest needs if `heir` is taken."""
 
     first: int
     born: tuple[Buffer, ...]
@@ -93,8 +93,10 @@ class Moves:
         works = [task] if most_slices else self._longest_group(last)
         estimator = self._estimator(Family.of(works[::-1], target.lanes, self._room.capacity, most_slices))
         footprint = Footprint(estimator.grid, works[::-1])
-        terms: list[Term] = []
-        outputs: list[Edge] = []
+        computes: list[Term] = []
+        scratches: list[Term] = []
+        outputs: dict[Tensor, Tracks] = {}
+        users: dict[Tensor, list[int]] = {}  # the latest and the earliest op, counted back, to use a tensor's slot
         born: tuple[Buffer, ...] = ()
         escaping: tuple[bool, ...] = ()
         evicted, least = None, 0.0
@@ -103,24 +105,29 @@ class Moves:
             escaping = (not count or self._lives[homes[y].buffer][1] > last, *escaping)
             footprint.add(work, escaping[0])
             tracks = footprint.made[y]
-            terms.append(estimator.compute(y.shape, tracks, compute_rate(work.op, target)))
+            computes.append(estimator.compute(y.shape, tracks, compute_rate(work.op, target)))
+            for x in (footprint.hosts.get(y, y), *(x for x, _ in work.operands)):
+                users.setdefault(x, [count, count])[1] = count
             if escaping[0]:
-                outputs.append(self._edge(estimator, y, tracks))
+                outputs[y] = tracks
                 born += self.born[last - count]
             elif y not in footprint.hosts:
-                terms.append(estimator.scratch(y.shape, tracks, y.dtype.itemsize))
-                least += terms[-1].least_bytes
+                scratches.append(estimator.scratch(y.shape, tracks, y.dtype.itemsize))
+                least += scratches[-1].least_bytes
             elif footprint.hosts[y] is task.output:
                 evicted = estimator.scratch(y.shape, tracks, y.dtype.itemsize)
-            edges = outputs + [self._edge(estimator, x, tracks) for x, tracks in footprint.inputs().items()]
             if least > self._room.capacity:
                 return
-            heir, members = self._heir(last, task, footprint), tuple(works[count::-1])
-            yield GroupMove(last - count, born, heir, members, escaping, estimator, tuple(terms), edges, evicted)
+            edges = [
+                self._edge(estimator, x, tracks, (*computes[: users[x][0]], *computes[users[x][1] + 1 :]))
+                for x, tracks in (outputs | footprint.inputs()).items()
+            ]
+            heir, members, terms = self._heir(last, task, footprint), tuple(works[count::-1]), (*computes, *scratches)
+            yield GroupMove(last - count, born, heir, members, escaping, estimator, terms, edges, evicted)
             if work.parameters and (far := edges[-1].far):
                 least += far.least_bytes
 
-    def _edge(self, estimator: Estimator, x: Tensor, tracks: Tracks) -> Edge:
+    def _edge(self, estimator: Estimator, x: Tensor, tracks: Tracks, bystanders: tuple[Term, ...]) -> Edge:
         home, local = self._job.homes[x], self._room.local
         memory, constant = self.memory(home.buffer), home.buffer is self._job.image
         direct = home.suits_compute(x)
@@ -128,7 +135,8 @@ class Moves:
         if memory == local:
             return Edge(home.buffer, near, near)
         cached = constant and local > DDR + 1 and self._middle.suits(home.nbytes)
-        return Edge(home.buffer, near, estimator.transfer(x.shape, tracks, home.itemsize, memory, constant, cached))
+        far = estimator.transfer(x.shape, tracks, home.itemsize, memory, constant, cached)
+        return Edge(home.buffer, near, estimator.sheltered(far, tracks, bystanders))
 
     def _longest_group(self, last: int) -> list[Work]:
         """The ops that could join the one at `last`, latest first. Each feeds a later one directly, and by no alias."""

@@ -182,7 +182,7 @@ def _ddr_error(executable: Executable) -> TpuError:
     largest = max(executable.ops, key=lambda op: sizes.get(op, 0) + op.output.nbytes, default=None)
     culprit = f" The largest layer is {layer(largest)}." if largest else ""
     return TpuError(
-        f"The program needs {executable.memory_bytes[DDR]:,} bytes of {memory.name} memory, {stats.arena_bytes:,} of them "
-        f"for activations, and target {executable.target.name!r} has {memory.size:,}.{culprit} "
+        f"The program needs {executable.memory_bytes[DDR]:,} bytes of {memory.name} memory, {stats.arena_bytes:,} of "
+        f"them for activations, and target {executable.target.name!r} has {memory.size:,}.{culprit} "
         "Choose a target with at least that much, a narrower precision, or a smaller input."
     )

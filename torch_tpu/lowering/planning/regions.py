@@ -53,6 +53,21 @@ class Region(NamedTuple):
         """Whether compute could use x, if this is its home, where it lies, were it in local memory."""
         return self.shape == x.shape and not self.step and (x.shape[-1] == 1 or self.strides[-1] == self.itemsize)
 
+    def may_overlap(self, other: "Region") -> bool:
+        """For regions of one buffer. They are surely apart if their addresses are, modulo any one period."""
+        if self.step != other.step:
+            return True
+        for period in (self.buffer.nbytes, *filter(None, self.strides)):
+            gap = (other.offset - self.offset) % period
+            if self._extent_within(period) <= gap <= period - other._extent_within(period):
+                return False
+        return True
+
+    def _extent_within(self, period: int) -> int:
+        return self.itemsize + sum(
+            stride % period * (n - 1) for n, stride in zip(self.shape, self.strides, strict=True)
+        )
+
     def part(self, origin: Shape, shape: Shape) -> "Region":
         offset = self.offset + sum(map(int.__mul__, origin, self.strides))
         return Region(self.buffer, offset, shape, self.strides, self.itemsize, self.step)
@@ -94,7 +109,7 @@ class Region(NamedTuple):
         return self.reshaped((*shape[:-1], *tail)) if tail and len(shape) + len(tail) <= MAX_RANK + 1 else None
 
     def stores(self, tile: "Region", origin: Shape) -> Iterator[tuple["Region", "Region"]]:
-        """The copies that put a tile in its place. There is just one, unless this is `unfolded` and the tile is narrow."""
+        """The copies that put a tile in its place. Only a narrow tile of an `unfolded` home needs several."""
         last = len(origin) - 1
         tail, low, high = self.shape[last:], origin[last], origin[last] + tile.shape[last]
         units = dense_strides(tail, 1)

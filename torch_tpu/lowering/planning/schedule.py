@@ -11,7 +11,7 @@ from torch_tpu.lowering.planning.tiles import Footprint, Grid, Tiling
 
 
 class Group(NamedTuple):
-    """`escaping` says of each op whether its output goes to its home. With `in_place`, the last one's home is an input's."""
+    """`escaping` marks the ops whose outputs go home. With `in_place`, the last one's home is an input's."""
 
     works: tuple[Work, ...]
     escaping: tuple[bool, ...]

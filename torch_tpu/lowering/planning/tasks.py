@@ -122,7 +122,7 @@ Task = Work | Copy | Pick | Loop | LoopEnd
 class Job:
     """A graph as a flat list of tasks. Every tensor has a home, though one that never leaves its group does not use it.
 
-    `image` is the buffer of all constants. `pinned` buffers are local whatever the plan, and `lasting` ones outlive the run.
+    `image` is the buffer of all constants. `pinned` buffers are always local, and `lasting` ones outlive the run.
     """
 
     ops: tuple[ops.Op, ...]

@@ -8,7 +8,7 @@ from torch_tpu.ir.commands import DDR, Command, Compute, Dma, GatherRows, Repeat
 from torch_tpu.ir.ops import Op
 from torch_tpu.ir.target import Target
 from torch_tpu.lowering.planning.emission import Action, Kind, Listing
-from torch_tpu.lowering.planning.regions import Buffer
+from torch_tpu.lowering.planning.regions import Buffer, Region
 
 MOST_SINKING = 16  # stores that are held back at once
 
@@ -22,13 +22,16 @@ class Encoded(NamedTuple):
 def sink_stores(listing: Listing, addresses: dict[Buffer, int]) -> list[Action]:
     """Lets the next step's loads overtake stores. A store waits for compute, and would hold up the loads behind it."""
 
-    def overlap(a: Buffer, b: Buffer) -> bool:
+    def overlap(first: Region, second: Region) -> bool:
+        a, b = first.buffer, second.buffer
+        if a is b:
+            return first.may_overlap(second)
         apart = addresses[a] + a.nbytes <= addresses[b] or addresses[b] + b.nbytes <= addresses[a]
         return not apart and listing.memory(a) == listing.memory(b)
 
     def conflict(action: Action, store: Action) -> bool:
-        written, target = action.regions[-1][0], store.regions[1][0]
-        return overlap(written, store.regions[0][0]) or any(overlap(region[0], target) for region in action.regions)
+        source, target = store.regions
+        return overlap(action.regions[-1], source) or any(overlap(region, target) for region in action.regions)
 
     ordered: list[Action] = []
     pending: list[Action] = []
