@@ -9,7 +9,8 @@ import pytest
 from tests import graphs
 from tests.planned import HOSTILE_NAMES, planned_cnn, random_executable
 from torch_tpu.device_sim import reference
-from torch_tpu.exporters.golden import compare_image, replay, write_golden
+from torch_tpu.diagnostics.dumps import memory_image, read_raw_input
+from torch_tpu.exporters.golden import compare_image, read_as_edited, write_golden
 from torch_tpu.exporters.samples import noise
 from torch_tpu.ir.errors import TpuError
 from torch_tpu.ir.ops import Conv
@@ -20,7 +21,9 @@ def golden(tmp_path, executable, **options):
 
 
 def replayed(folder, sample=0):
-    replay(folder, folder / f"sample{sample}/input.bin", folder.parent / "ddr.bin")
+    executable, constants = read_as_edited(folder)
+    stored = read_raw_input(executable, folder / f"sample{sample}/input.bin")
+    memory_image(executable, stored, constants).tofile(folder.parent / "ddr.bin")
     return folder.parent / "ddr.bin"
 
 

@@ -3,11 +3,13 @@
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from torch_tpu.backend.comparison import StageRun, parity_floors
+from torch_tpu.backend.comparison import parity_floors
+from torch_tpu.backend.stage_runs import StageRun
 from torch_tpu.backend.stages import Stages, Values, reference_values
 from torch_tpu.device_sim import reference
-from torch_tpu.diagnostics.dumps import Tensors, difference
+from torch_tpu.diagnostics.dumps import Tensors, difference, graph_tensors
 from torch_tpu.diagnostics.similarity import Similarity, similarity
+from torch_tpu.frontend.graph import layer_of
 from torch_tpu.ir import ops
 
 Floors = tuple[float, float]  # the least cosine and euclidean similarity
@@ -16,12 +18,16 @@ _ROUNDED_FLOORS = (0.9, 0.5)  # where a stage rounds, one flipped tie spreads th
 
 
 class Step(NamedTuple):
-    """How like the stage `against` a stage is. If it `diverges`, `culprit` is the first layer that does."""
+    """How like the stage `against` a stage is. The two figures are the worst of the values that it is judged by.
+
+    If it `diverges`, `culprit` is the first layer that does.
+    """
 
     stage: str
     against: str
     layers: list[Similarity]
-    outputs: list[Similarity]
+    cosine: float
+    euclidean: float
     floors: Floors | None
     diverges: bool
     culprit: str | None
@@ -29,46 +35,61 @@ class Step(NamedTuple):
 
 def steps(stages: Stages, with_onnx: bool, min_cosine: float | None, min_euclidean: float | None) -> Iterator[Step]:
     """The floors given are for quantisation, the one step that is meant to change numbers."""
-    halves = any(x.dtype.is_floating_point and x.element_size() == 2 for x in stages.session.root.state_dict().values())  # type: ignore[union-attr]
-    floors = _ROUNDED_FLOORS if stages.is_trained or halves else _FLOAT_FLOORS
+    floors = _ROUNDED_FLOORS if stages.is_trained or stages.has_half_floats else _FLOAT_FLOORS
     if with_onnx:
-        yield _float_step("eager", "onnx", stages.eager, stages.onnx, floors)
-    yield _float_step("traced", "eager", stages.traced._replace(tensors={}), stages.eager, floors)
+        yield _float_step("eager", "onnx", stages.eager, stages.onnx, floors, by_outputs=False)
+    yield _float_step("traced", "eager", stages.traced_modules, stages.eager, floors)
     yield _float_step("folded", "traced", stages.folded, stages.traced, floors)
     call, outputs = stages.call
     cosine, euclidean = parity_floors(stages.session, call)
     floors = cosine if min_cosine is None else min_cosine, euclidean if min_euclidean is None else min_euclidean
-    quantised: list[Similarity] = []
-    on_device: list[Similarity] = []
-    wrong: list[str] = []
+    quantised, on_device, wrong = list[Similarity](), list[Similarity](), list[str]()
     for program in stages.programs:
-        faults = [*program.mismatches, *_float_faults(program)]
+        order = {op.name: index for index, op in enumerate(program.stage.graph.ops)}
+        faults = sorted([*program.mismatches, *_float_faults(program)], key=lambda name: order.get(name, len(order)))
         is_same = not faults and not any(map(_is_float, program.stage.graph.walk()))
         expected = program.stored if is_same else reference_values(program)
-        for op in program.stage.graph.ops:
-            y = op.outputs[-1]
-            want, got = (reference.dequantise(side[y.name], y.type) for side in (expected, program.stored))
-            on_device.append(similarity(op.name, want, got))
-            if (truth := program.truth.get(y.name)) is not None and not isinstance(op, ops.Reshape | ops.Strided):
-                quantised.append(similarity(op.name, truth, want if truth.dtype.kind == "f" else expected[y.name]))
-        order = {op.name: index for index, op in enumerate(program.stage.graph.ops)}
-        wrong += sorted(faults, key=lambda name: order.get(name, len(order)))
+        quantised += _quantised_layers(program, expected)
+        on_device += _device_layers(program, expected, faults)
+        wrong += faults
     # The model's outputs come from the device, so they speak for the reference only if the two agree.
     results = quantised[-1:] if wrong else _alike(stages.eager.outputs, outputs, {})
     diverges = any(_is_below(y, floors) for y in results)
     culprit = _first_below([*quantised, *results], floors) if diverges else None
-    yield Step("reference", "folded", quantised, [] if wrong else results, floors, diverges, culprit)
-    yield Step("device", "reference", on_device, [], None, bool(wrong), wrong[0] if wrong else None)
+    yield Step("reference", "folded", quantised, *_worst(results), floors, diverges, culprit)
+    yield Step("device", "reference", on_device, *_worst(on_device), None, bool(wrong), wrong[0] if wrong else None)
 
 
-def _float_step(stage: str, against: str, own: Values, before: Values, floors: Floors) -> Step:
+def _quantised_layers(program: StageRun, stored: Tensors) -> Iterator[Similarity]:
+    for name, x in graph_tensors(program.stage.graph).items():
+        if (truth := program.truth.get(name)) is not None:
+            values = reference.dequantise(stored[name], x.type) if truth.dtype.kind == "f" else stored[name]
+            yield similarity(layer_of(program.nodes[name]).name, truth, values)
+
+
+def _device_layers(program: StageRun, expected: Tensors, faults: list[str]) -> Iterator[Similarity]:
+    """Copies that lowering added are left out, unless they are at fault."""
+    for op in program.stage.graph.ops:
+        y = op.outputs[-1]
+        name = layer_of(program.nodes[y.name]).name if y.name in program.nodes and op.name not in faults else op.name
+        if op.name in faults or y.name in program.nodes or not isinstance(op, ops.Movement):
+            yield similarity(name, *(reference.dequantise(side[y.name], y.type) for side in (expected, program.stored)))
+
+
+def _float_step(stage: str, against: str, own: Values, before: Values, floors: Floors, by_outputs: bool = True) -> Step:
+    """A pass may change values that cannot reach an output, such as masked ones. An importer may change none."""
     layers, outputs = _alike(before.tensors, own.tensors, own.layers), _alike(before.outputs, own.outputs, {})
-    culprit = _first_below([*layers, *outputs], floors)
-    return Step(stage, against, layers, outputs, floors, culprit is not None, culprit)
+    judged = outputs if by_outputs else [*layers, *outputs]
+    culprit = _first_below([*layers, *outputs], floors) if _first_below(judged, floors) is not None else None
+    return Step(stage, against, layers, *_worst(judged), floors, culprit is not None, culprit)
 
 
 def _alike(expected: Tensors, got: Tensors, layers: Mapping[str, str]) -> list[Similarity]:
     return [similarity(layers.get(name, name), expected[name], y) for name, y in got.items() if name in expected]
+
+
+def _worst(found: list[Similarity]) -> Floors:
+    return min((x.cosine for x in found), default=1.0), min((x.euclidean for x in found), default=1.0)
 
 
 def _is_below(found: Similarity, floors: Floors) -> bool:

@@ -25,6 +25,8 @@ from torch_tpu.lowering.lower import lower
 from torch_tpu.program import Program
 from torch_tpu.quant.table import CalibrationTable
 
+_CUT = "end the program earlier with cut_at= (--cut-at on the command line)"
+
 
 def export(
     compiled: Any,
@@ -43,9 +45,8 @@ def export(
     """
     session = session_of(compiled)
     call, result = inspect_call(session, args, kwargs, tracing=True)
-    parameters = parameter_names(session.eager if session.root is None else session.root.forward)
     imported: Any = session.root if type(session.root).__name__ == "OnnxModel" else None  # its file names the ports
-    given = nesting.flatten_call(call.args, call.kwargs, imported.input_names if imported else parameters)
+    given = nesting.flatten_call(call.args, call.kwargs, imported.input_names if imported else _parameters(session))
     traced, returned = _whole_graph(call, result, given, cut_at)
     if imported and cut_at is None:
         returned = returned._replace(names=list(imported.output_names))
@@ -57,9 +58,7 @@ def export(
             "\n".join(f"  {op}" for op in lower_stages(graph)[1])
             or "  an input or output has a dtype or rank that the device lacks"
         )
-        raise TpuError(
-            f"A program cannot hold ops that run on the host:\n{listed}\nReplace them, or export up to them with cut_at=."
-        )
+        raise TpuError(f"A program cannot hold ops that run on the host:\n{listed}\nReplace them, or {_CUT}.")
     inputs = _named(source.graph.inputs, given)
     source = replace(source, graph=replace(source.graph, inputs=inputs, outputs=_named(source.graph.outputs, returned)))
     if pixel_input is not None:
@@ -70,6 +69,13 @@ def export(
     if cut_at is None:
         program._compare = _comparer(session, copied((args, kwargs)))
     return program
+
+
+def _parameters(session: Session) -> list[str]:
+    """The module that torch.export.unflatten gives takes *args, and keeps their names apart."""
+    if calls := getattr(session.root, "module_call_graph", None):
+        return list(calls[0].signature.forward_arg_names or ())
+    return parameter_names(session.eager if session.root is None else session.root.forward)
 
 
 def _comparer(session: Session, arguments: Any) -> Callable[[], Comparison | None]:
@@ -101,7 +107,7 @@ def _whole_graph(call: Call, result: Any, given: nesting.Flat, cut_at: Any) -> t
         listed = "\n".join(f"  {cause}" for cause in (*(f"graph break: {reason}" for reason in breaks), *call.host_ops))
         raise TpuError(
             f"A program is one graph, and this model is not:\n{listed or '  it has a graph break, or computes nothing'}\n"
-            "Remove the cause, or export up to it with cut_at=."
+            f"Remove the cause, or {_CUT}."
         )
     trace = visit.variant.captured.trace
     graph = extract(
@@ -161,7 +167,8 @@ def _cut(graph: fx.Graph, cut_at: str | Sequence[str]) -> tuple[list[fx.Node], n
         }
         found[name] = [node for node in nodes if node in inside and not inside.issuperset(node.users)]
         if not found[name]:
-            known = dict.fromkeys(own for node in nodes for own in layer_of(node).paths if own)
+            paths = [own.split(".") for node in nodes for own in layer_of(node).paths if own]
+            known = dict.fromkeys(".".join(parts[: n + 1]) for parts in paths for n in range(len(parts)))
             raise TpuError(
                 f"Cannot cut at {name!r}: nothing of that name runs before the first graph break. {suggestion(name, known)}"
             )

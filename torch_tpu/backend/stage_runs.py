@@ -12,12 +12,13 @@ from torch_tpu.backend.pipeline import DeviceStage, lower_stages
 from torch_tpu.backend.session import Call, Session
 from torch_tpu.device_sim import reference
 from torch_tpu.device_sim.device import Device
+from torch_tpu.diagnostics.dumps import graph_tensors
 from torch_tpu.frontend.graph import layer_of, run
 from torch_tpu.ir import ops
 from torch_tpu.ir.graph import Scan
 from torch_tpu.ir.tensors import Tensor
 from torch_tpu.lowering.planning import plan
-from torch_tpu.quant.float_graph import FloatGraph
+from torch_tpu.quant.float_graph import FloatGraph, Pin
 
 
 class StageRun(NamedTuple):
@@ -72,10 +73,22 @@ def _graph_run(session: Session, visit: Visit, checked: bool) -> GraphRun:
                 value = np.atleast_1d(floats[node].numpy())
                 if value.ndim == len(order) and value.transpose(order).shape == tensor.shape:
                     truth[tensor.name], nodes[tensor.name] = value.transpose(order), node
+        truth |= _as_trained(source, step.run, truth)
         stored, outputs = _device_tensors(step.run, given)
         mismatches = _mismatches(step.run, stored, outputs, results) if checked else []
         stages.append(StageRun(source, step.run, truth, stored, mismatches, nodes))
     return GraphRun(graph, floats, stages)
+
+
+def _as_trained(source: FloatGraph, stage: DeviceStage, truth: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """A layer may write in the type of the trained quantiser after it. That rounding is the model's, and no error."""
+    nudges, rounded = {op.type: op.nudge for op in source.graph.ops if isinstance(op, Pin)}, {}
+    for name, x in graph_tensors(stage.graph).items():
+        if x.type in nudges and name in truth and truth[name].dtype.kind == "f":
+            kind, scale = x.type, np.asarray(x.type.scale, np.float32)
+            steps = np.rint(truth[name] / scale + np.float32(nudges[kind]))
+            rounded[name] = scale * steps.clip(kind.qmin - kind.zero_point, kind.qmax - kind.zero_point)
+    return rounded
 
 
 def _device_tensors(

@@ -12,9 +12,9 @@ import torch
 from torch import fx
 
 from torch_tpu.backend.audit import Visit, tensors_in
-from torch_tpu.backend.comparison import StageRun, stage_runs
 from torch_tpu.backend.inspection import copied, inspect_call
 from torch_tpu.backend.session import Call, session_of
+from torch_tpu.backend.stage_runs import StageRun, stage_runs
 from torch_tpu.device_sim import reference
 from torch_tpu.diagnostics.dumps import Tensors, graph_tensors
 from torch_tpu.frontend.graph import describe, layer_of, run
@@ -74,11 +74,19 @@ class Stages:
 
     @cached_property
     def traced(self) -> Values:
-        return self._run(self.traced_graphs)._replace(outputs=self._outputs(self._tracing[1]))
+        """Its outputs, like `folded`'s, are those of its graphs, by number."""
+        return self._run(self.traced_graphs)
+
+    @cached_property
+    def traced_modules(self) -> Values:
+        """The traced values under `eager`'s names: the model's outputs, and each module that became a single op."""
+        layers = [layer_of(node) for graph in self.traced_graphs for node in graph.nodes if node.op == "call_function"]
+        counts, traced = Counter(layer.paths[0] for layer in layers if layer.paths), self.traced.tensors
+        tensors = {y.name: traced[y.key] for y in layers if counts[y.name] == 1 and y.key in traced}
+        return Values(tensors, self.eager.layers, self._outputs(self._tracing[1]))
 
     @cached_property
     def folded(self) -> Values:
-        """Its outputs are among its tensors."""
         return self._run(self.folded_graphs)
 
     @cached_property
@@ -93,6 +101,13 @@ class Stages:
     def is_trained(self) -> bool:
         """Whether the model brings quantisers of its own."""
         return any("fake_quant" in str(node.target) for graph in self.traced_graphs for node in graph.nodes)
+
+    @property
+    def has_half_floats(self) -> bool:
+        """Eager rounds after each layer of such a model, and the float graphs do not."""
+        given = (x for _, x in tensors_in([self.args, self.kwargs]))
+        weights = (x for module in self.session.names().modules.values() for x in module.parameters(recurse=False))
+        return any(x.is_floating_point() and x.element_size() == 2 for x in (*given, *weights))
 
     @cached_property
     def call(self) -> tuple[Call, Tensors]:
@@ -140,7 +155,8 @@ class Stages:
 
         with torch.no_grad():
             for graph, visit in zip(graphs, self._visits, strict=True):
-                run(graph, visit.inputs or [], record)
+                for y in run(graph, visit.inputs or [], record):
+                    values.outputs[f"output.{len(values.outputs)}"] = y.numpy()
         return values
 
     def _outputs(self, result: Any) -> Tensors:

@@ -6,8 +6,9 @@ import os
 import sys
 import traceback
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import redirect_stdout
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -17,6 +18,8 @@ from torch_tpu.cli.output import Result
 from torch_tpu.ir.errors import TpuError
 
 FAILED, BAD_INPUT, FAULT, INTERRUPTED = 1, 2, 3, 130
+_OUTPUT_FILES = ("path", "onnx", "trace", "memory_image")  # parameters, by name
+_SOURCES = ("name", "dump", "weights", "samples", "calibrate_on", "calibration", "program", "raw_input")
 _JSON = Annotated[bool, typer.Option("--json", help="Print one JSON object in place of text.")]
 
 
@@ -34,14 +37,33 @@ def _command(function: Callable[..., Result | None]) -> Callable[..., None]:
     parameters.append(inspect.Parameter("as_json", inspect.Parameter.KEYWORD_ONLY, default=False, annotation=_JSON))
 
     def command(as_json: bool, **values: Any) -> None:
-        for name, group in groups.items():
-            values[name] = group(**{field.name: values.pop(field.name) for field in dataclasses.fields(group)})
-        raise typer.Exit(_perform(lambda: function(**values), as_json))
+        def work() -> Result | None:
+            _check_outputs(values)
+            for name, group in groups.items():
+                values[name] = group(**{field.name: values.pop(field.name) for field in dataclasses.fields(group)})
+            return function(**values)
+
+        raise typer.Exit(_perform(work, as_json))
 
     command.__doc__ = function.__doc__
     command.__annotations__ = {p.name: p.annotation for p in parameters}
     command.__signature__ = inspect.Signature([p.replace(kind=p.KEYWORD_ONLY) for p in parameters])  # type: ignore[attr-defined]
     return command
+
+
+def _check_outputs(values: Mapping[str, Any]) -> None:
+    """Refuses, before any work, a file that could not be written or that would replace the model or the samples."""
+    sources = [values[key] for key in _SOURCES if isinstance(values.get(key), str | Path)]
+    taken = {
+        os.path.realpath(path) for source in sources for path in (source, str(source).rpartition(":")[0] or source)
+    }
+    for path in filter(None, map(values.get, _OUTPUT_FILES)):
+        if os.path.isdir(path) or not os.path.isdir(path.parent):
+            cause = "it is a folder" if os.path.isdir(path) else f"there is no folder {path.parent}"
+            raise TpuError(f"Cannot write {path}: {cause}. Choose a file in a folder that exists.")
+        if os.path.realpath(path) in taken:
+            raise TpuError(f"Writing {path} would overwrite another of this command's files. Choose a new name.")
+        taken.add(os.path.realpath(path))
 
 
 def _perform(work: Callable[[], Result | None], as_json: bool) -> int:

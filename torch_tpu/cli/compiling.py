@@ -1,6 +1,6 @@
 """A model on its way to a program: loaded, given its shapes and options, calibrated and exported."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 import torch_tpu
+from torch_tpu.backend.audit import tensors_in
 from torch_tpu.backend.config_file import read_config
 from torch_tpu.backend.entry import backend
 from torch_tpu.backend.options import parse_options
@@ -17,6 +18,7 @@ from torch_tpu.cli import output, ranks
 from torch_tpu.cli.models import blaming_user, load_model
 from torch_tpu.cli.options import CompileOptions, ModelOptions, PortOptions
 from torch_tpu.cli.samples import Samples
+from torch_tpu.frontend.tracer import widened
 from torch_tpu.ir.errors import TpuError, suggestion
 from torch_tpu.program import Program
 from torch_tpu.quant.policy import FLOATS
@@ -60,7 +62,7 @@ class Compiling:
         return self.source.arguments({x.name: torch.tensor(y, dtype=getattr(torch, str(x.dtype))) for x, y in pairs})
 
     def example(self, index: int = 0) -> Arguments:
-        """A batch of the samples. With none, noise in [0, 1) for floats and ones for integers, which suit ids and masks."""
+        """A batch of the samples. With none, noise for floats, and ones for integers, which suit ids and masks."""
         if samples := self.samples if self.job.data.samples else self.calibration_samples:
             return self.arguments(samples.batch(index).arrays)
         rng = np.random.default_rng(0)
@@ -81,7 +83,11 @@ class Compiling:
 
     @property
     def compiled(self) -> Any:
-        """Calibrated, if it needs to be. It is never left in float for want of samples."""
+        self.ensure_ranges()
+        return self.uncalibrated
+
+    def ensure_ranges(self) -> None:
+        """Calibrates, if need be. A model is never left in float for want of samples."""
         if self.needs_ranges and (samples := self.calibration_samples):
             self.calibrate(samples)
         elif self.needs_ranges:
@@ -89,7 +95,15 @@ class Compiling:
                 "Integers need each tensor's range. Give --samples to calibrate on, a table with --calibration, "
                 "or --precision f32."
             )
-        return self.uncalibrated
+
+    def results(self, arrays: Sequence[np.ndarray], *, on_device: bool) -> list[np.ndarray]:
+        """Every tensor that the model returns for one batch."""
+        args, kwargs = self.arguments(arrays)
+        with torch.no_grad():
+            result = self.compiled(*args, **kwargs) if on_device else self.eager((args, kwargs))
+        if not (found := [widened(y).numpy() for _, y in tensors_in(result)]):
+            raise TpuError("The model returns no tensor. Return its results.")
+        return found
 
     @cached_property
     def _is_quantised(self) -> bool:
@@ -105,11 +119,13 @@ class Compiling:
         """On noise, if there are no samples."""
         compiled, method = self.uncalibrated, self.flags.method or "auto"
         with torch_tpu.calibrate(compiled, method=method) as table, torch.no_grad():
-            batches = self.job.batches(samples, "Calibrating", *ranks.share()) if samples else ()
-            for args, kwargs in (self.arguments(batch.arrays) for batch in batches) if samples else [self.example()]:
+            for args, kwargs in self._calls(samples) if samples else [self.example()]:
                 compiled(*args, **kwargs)
         self.table = table
         return table
+
+    def _calls(self, samples: Samples) -> Iterator[Arguments]:
+        return (self.arguments(batch.arrays) for batch in self.job.batches(samples, "Calibrating", *ranks.share()))
 
     def configure(self, **changes: Any) -> None:
         """Changes fields of the policy, and keeps what has been traced."""

@@ -30,7 +30,8 @@ class Input(NamedTuple):
         return self.shape  # type: ignore[return-value]
 
     def __str__(self) -> str:
-        sizes = "..." if self.shape is None else "x".join(str(size or "?") for size in self.shape)
+        between = "x" if self.is_fixed else ", "
+        sizes = "..." if self.shape is None else between.join(str(size or "?") for size in self.shape)
         return f"{self.name} {self.dtype or ''}[{sizes}]"
 
 

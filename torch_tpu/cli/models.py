@@ -7,6 +7,7 @@ import logging
 import os
 import sys
 import traceback
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -73,8 +74,8 @@ def blaming_user(what: str, remedy: str) -> Iterator[None]:
     except TpuError:
         raise
     except (Exception, SystemExit) as error:
-        ours = tuple(str(Path(package.__file__ or "").parent) + os.sep for package in (torch, torch_tpu))
-        frames = [f for f in traceback.extract_tb(error.__traceback__) if not f.filename.startswith((*ours, "<"))][1:]
+        ours = ("<", *(f"{Path(package.__file__ or '').parent}{os.sep}" for package in (torch, torch_tpu, importlib)))
+        frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(ours)]
         place = f" at {Path(frames[-1].filename).name}:{frames[-1].lineno}" if frames else ""
         cause = str(error).strip().partition("\n")[0].rstrip(".")
         raise TpuError(f"{what} raised {type(error).__name__}{place}: {cause:.400}. {remedy}") from error
@@ -103,7 +104,7 @@ def _from_exported(path: Path) -> Model:
                 raise TpuError(f"{path} holds pickled objects or compiled code ({pickled[0]}), never loaded. {again}")
         file.seek(0)
         program = load_pt2(file).exported_programs["model"]
-        module = program.module(check_guards=False)
+        module = _with_layer_names(program)
     placeholders = {node.name: node.meta.get("val") for node in program.graph.find_nodes(op="placeholder")}
     specs = [spec.arg for spec in program.graph_signature.input_specs if spec.kind.name == "USER_INPUT"]
     inputs, plain = [], {}
@@ -114,6 +115,17 @@ def _from_exported(path: Path) -> Model:
         else:
             plain[position] = x.node.hint if isinstance(x, torch.SymInt) else getattr(spec, "value", x)
     return Model(module, inputs, nesting=(program.call_spec.in_spec, plain))
+
+
+def _with_layer_names(program: torch.export.ExportedProgram) -> nn.Module:
+    """The flat module computes the same, but its layers are named after their ops."""
+    try:
+        module = torch.export.unflatten(program).eval()
+    except Exception as error:  # it has no error class of its own
+        warnings.warn(f"The modules' names cannot be restored ({error!r:.200}), so ops name the layers.", stacklevel=1)
+        return program.module(check_guards=False)
+    module.check_input_constraints = False  # `Input` holds them, and explains a misfit
+    return module
 
 
 @contextmanager
@@ -187,9 +199,8 @@ def _load_weights(module: nn.Module, path: Path) -> None:
         cause = " ".join(str(error).split("\n")[1:2]).strip().rstrip(".")
         raise TpuError(f"{path} does not fit the model: {cause}. Give this model's own weights.") from None
     loaded = {x.data_ptr() for key, x in own.items() if key in state and isinstance(x, torch.Tensor)}
-    missing = [
-        key for key in missing if key not in own or own[key].data_ptr() not in loaded
-    ]  # tied ones are saved once
+    # Tied weights are saved once.
+    missing = [key for key in missing if key not in own or own[key].data_ptr() not in loaded]
     if missing or unexpected:
         sides = (("lacks", missing), ("has the unknown", unexpected))
         causes = [f"{verb} {keys[0]}" + f" and {len(keys) - 1} more" * (len(keys) > 1) for verb, keys in sides if keys]

@@ -1,5 +1,6 @@
 """What a command prints. Results go to standard output; notes and progress go to standard error."""
 
+import dataclasses
 import json
 import math
 import os
@@ -7,10 +8,7 @@ import re
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
-
-from torch_tpu.ir.errors import TpuError
 
 T = TypeVar("T")
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -35,14 +33,6 @@ def show(result: Result, as_json: bool) -> None:
 
 def note(message: str) -> None:
     _write(message, sys.stderr)
-
-
-def check_writable(*paths: Path | None) -> None:
-    """Refuses a file that could not be written, before the work that would fill it."""
-    for path in filter(None, paths):
-        if os.path.isdir(path) or not os.path.isdir(path.parent):
-            cause = "it is a folder" if os.path.isdir(path) else f"there is no folder {path.parent}"
-            raise TpuError(f"Cannot write {path}: {cause}. Choose a file in a folder that exists.")
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
@@ -118,6 +108,8 @@ def _plain(value: Any) -> Any:
     """JSON has no infinity or NaN, so those go as text."""
     if hasattr(value, "_asdict"):
         value = value._asdict()
+    elif dataclasses.is_dataclass(value):
+        value = vars(value)
     if isinstance(value, Mapping):
         return {str(key): _plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

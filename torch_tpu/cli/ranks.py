@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import torch.distributed as dist
+_groups: list[Any] = []  # torch.distributed, while its group is open; a saved program needs no torch otherwise
 
 
 @contextmanager
@@ -14,20 +14,23 @@ def joined() -> Iterator[None]:
     if os.environ.get("WORLD_SIZE", "1") == "1" or "RANK" not in os.environ:
         yield
         return
-    dist.init_process_group("gloo")
+    import torch.distributed
+
+    torch.distributed.init_process_group("gloo")
+    _groups.append(torch.distributed)
     try:
         yield
     finally:
-        dist.destroy_process_group()
+        _groups.pop().destroy_process_group()
 
 
 def share() -> tuple[int, int]:
     """This process's rank, and the number of ranks."""
-    return (dist.get_rank(), dist.get_world_size()) if dist.is_available() and dist.is_initialized() else (0, 1)
+    return (_groups[0].get_rank(), _groups[0].get_world_size()) if _groups else (0, 1)
 
 
 def gathered(own: Any) -> list[Any]:
     everyone = [own] * share()[1]
-    if len(everyone) > 1:
-        dist.all_gather_object(everyone, own)
+    if _groups:
+        _groups[0].all_gather_object(everyone, own)
     return everyone

@@ -3,9 +3,9 @@
 import re
 import statistics
 import sys
-import time
 from collections.abc import Callable
 from pathlib import Path
+from time import perf_counter
 from typing import Annotated, Any
 
 import typer
@@ -60,9 +60,9 @@ def _timed(call: Callable[[], Any], title: str, warmup: int, repeats: int) -> di
             call()
     ms = []
     for _ in range(repeats):
-        start = time.perf_counter()
+        start = perf_counter()
         call()
-        ms.append(1e3 * (time.perf_counter() - start))
+        ms.append(1e3 * (perf_counter() - start))
     figures = {"mean": statistics.fmean(ms), "median": statistics.median(ms), "min": min(ms), "max": max(ms)}
     return figures | {"deviation": statistics.stdev(ms) if repeats > 1 else 0.0}
 

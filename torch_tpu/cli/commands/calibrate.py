@@ -6,7 +6,6 @@ from typing import Annotated
 
 import typer
 
-from torch_tpu.cli import output
 from torch_tpu.cli.options import CompileOptions, ModelName, ModelOptions, SampleOptions, output_option
 from torch_tpu.cli.output import Result
 from torch_tpu.ir.errors import TpuError
@@ -29,7 +28,6 @@ def calibrate(
 
     if compiling.calibration:
         raise TpuError("calibrate writes a table and reads none. Name the new one with --output.")
-    output.check_writable(path)
     compiling = replace(compiling, calibrate_on=compiling.calibrate_on or (data.samples if compiling.config else None))
     with ranks.joined():
         subject = Job(name, data, model, compiling).model

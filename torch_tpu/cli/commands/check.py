@@ -98,8 +98,7 @@ def _verdict(facts: dict[str, Any], text: list[str], misfit: str | None) -> Resu
     for remedy in dict.fromkeys(problem["remedy"] for problem in refused):
         rows = [(problem["layer"], problem["reason"]) for problem in refused if problem["remedy"] == remedy]
         text += [output.table(("layer", "reason"), rows), f"Remedy: {remedy}", ""]
-    causes = [f"{len(refused)} unsupported, listed above."] * bool(refused) + [f"It does not fit: {misfit}"] * bool(
-        misfit
-    )
+    causes = [f"{len(refused)} unsupported, listed above."] if refused else []
+    causes += [f"It does not fit: {misfit}"] if misfit else []
     verdict = f"It will not run as one program. {' '.join(causes)}" if causes else "It will run, wholly on the device."
     return Result(facts, [*text, verdict], passed=not causes)

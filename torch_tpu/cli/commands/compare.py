@@ -1,7 +1,6 @@
 """`torch-tpu compare`: every stage against the one before."""
 
-from collections.abc import Sequence
-from dataclasses import asdict
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -59,16 +58,19 @@ def compare(
         "first_divergence": first and {"stage": first.stage, "layer": first.culprit},
         "bit_exact": not found[-1].diverges,
         "host_ops": on_host,
-        "stages": [
-            step._asdict() | {"layers": list(map(asdict, step.layers)), "outputs": list(map(asdict, step.outputs))}
-            for step in found
-        ],
+        "stages": found,
     }
-    text = [_layer_table(found), "", _stage_table(found), "", *(f"On the host: {op}" for op in on_host)]
+    text = [
+        _layer_table(found, stages.traced.layers.values()),
+        "",
+        _stage_table(found),
+        "",
+        *(f"On the host: {op}" for op in on_host),
+    ]
     if blame or (first and first.stage == "reference"):
         with output.working("Ranking the layers"):
             worst = torch_tpu.compare(subject.compiled, *stages.args, **stages.kwargs).blame
-        facts["blame"] = list(map(asdict, worst))
+        facts["blame"] = worst
         rows = [(x.name, x.precision, f"{x.share:.0%}", f"{x.clipped:.2%}") for x in worst[:_BLAMED]]
         text += [output.table(("worst layers", "precision", "share of the error", "clipped"), rows), ""]
     if first:
@@ -80,9 +82,9 @@ def compare(
     return Result(facts, text, passed=first is None)
 
 
-def _layer_table(found: Sequence["Step"]) -> str:
+def _layer_table(found: Sequence["Step"], running_order: Iterable[str]) -> str:
     """Each cell is a cosine with the stage before. A layer that a stage has fused away is blank there."""
-    shown, order = [step for step in found if step.layers], list[str]()
+    shown, order = [step for step in found if step.layers], list(dict.fromkeys(running_order))
     columns = [_worst_by_name(step.layers) for step in shown]
     for column in columns:
         position, known, added = -1, {name: i for i, name in enumerate(order)}, dict[int, list[str]]()
@@ -90,7 +92,7 @@ def _layer_table(found: Sequence["Step"]) -> str:
             position = known.get(name, position)
             added.setdefault(position, []).extend([] if name in known else [name])
         order = [*added.get(-1, ()), *(each for i, name in enumerate(order) for each in (name, *added.get(i, ())))]
-    header, rows = ["layer"], [[name] for name in order]
+    header, rows = ["layer"], [[name] for name in order if any(name in column for column in columns)]
     for step, column in zip(shown, columns, strict=True):
         header += [step.stage, *["SQNR dB"] * (step.stage == "reference")]
         for row in rows:
@@ -111,9 +113,7 @@ def _worst_by_name(layers: Sequence["Similarity"]) -> dict[str, "Similarity"]:
 def _stage_table(found: Sequence["Step"]) -> str:
     rows = []
     for step in found:
-        judged = step.outputs if step.stage == "reference" and step.outputs else [*step.layers, *step.outputs]
-        cosine, euclidean = (min((getattr(x, key) for x in judged), default=1.0) for key in ("cosine", "euclidean"))
         floors = "{:g}, {:g}".format(*step.floors) if step.floors else "equal integers"
         verdict = f"DIVERGES at {step.culprit}" if step.diverges else "agrees"
-        rows.append((step.stage, step.against, f"{cosine:.6f}", f"{euclidean:.4f}", floors, verdict))
+        rows.append((step.stage, step.against, f"{step.cosine:.6f}", f"{step.euclidean:.4f}", floors, verdict))
     return output.table(("stage", "against", "cosine", "euclidean", "floors", ""), rows)

@@ -5,7 +5,6 @@ from typing import Annotated
 
 import typer
 
-from torch_tpu.cli import output
 from torch_tpu.cli.options import CompileOptions, ModelName, ModelOptions, PortOptions, SampleOptions, output_option
 from torch_tpu.cli.output import Result
 
@@ -27,7 +26,6 @@ def compile(
     from torch_tpu.diagnostics.dumps import with_keep_all
     from torch_tpu.program import Program
 
-    output.check_writable(path)
     program = Job(name, data, model, compiling, ports).model.export(ports)
     if keep_all:
         specs = {"input_spec": program._input_spec, "output_spec": program._output_spec}

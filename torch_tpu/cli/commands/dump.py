@@ -37,7 +37,6 @@ def dump(
     from torch_tpu.cli.job import Job
     from torch_tpu.diagnostics import dumps
 
-    output.check_writable(path)
     job, is_stored = Job(name, data, model, compiling), stage in (Stage.REFERENCE, Stage.DEVICE)
     if job.is_saved and is_stored:
         executable, arrays = job.program._executable, job.program_samples().batch(index).arrays
@@ -49,8 +48,9 @@ def dump(
         if stage is Stage.ONNX and stages.onnx_path is None:
             raise TpuError(f"The onnx stage runs an .onnx file, and {name} is none. Start from --stage eager.")
         with output.working("Running"):
-            values = None if is_stored else getattr(stages, stage)
-            tensors = stages.stored(stage, real) if values is None else values.tensors | values.outputs
+            tensors = stages.stored(stage, real) if is_stored else getattr(stages, stage).tensors
+            if stage in (Stage.ONNX, Stage.EAGER):  # a model's last step may lie outside every module
+                tensors = tensors | getattr(stages, stage).outputs
     dumps.write_npz(path, tensors)
     facts = {"file": path, "stage": stage, "tensors": list(tensors)}
     return Result(facts, [f"Wrote {path}: {len(tensors):,} tensors of the {stage} stage."])

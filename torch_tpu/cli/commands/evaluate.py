@@ -69,25 +69,12 @@ def evaluate(
 
 
 def _sides(job: "Job", saved: Path | None) -> dict[str, Side]:
-    import torch
-
-    from torch_tpu.backend.audit import tensors_in
     from torch_tpu.cli.job import open_program
     from torch_tpu.cli.scores import real_output
 
-    def first_tensor(result: Any) -> "np.ndarray":
-        for _, y in tensors_in(result):
-            return y.float().numpy()
-        raise TpuError("The model returns no tensor. Return its class scores first.")
-
-    def compiled(arrays: list["np.ndarray"]) -> "np.ndarray":
-        args, kwargs = job.model.arguments(arrays)
-        with torch.no_grad():
-            return first_tensor(on_device(*args, **kwargs))
-
     sides: dict[str, Side] = {}
     if not job.is_saved:
-        sides["float"] = job.model.samples, lambda x: first_tensor(job.model.eager(job.model.arguments(x)))
+        sides["float"] = job.model.samples, lambda x: job.model.results(x, on_device=False)[0]
     if job.is_saved or saved:
         program = open_program(saved) if saved else job.program
         sides["quantised"] = job.program_samples(program), lambda x: real_output(program.outputs[0], program._run(x)[0])
@@ -97,8 +84,8 @@ def _sides(job: "Job", saved: Path | None) -> dict[str, Side]:
             "Give other samples with --calibrate-on, a table with --calibration, or a --program."
         )
     else:
-        on_device = job.model.compiled  # every rank calibrates, even one with no sample to score
-        sides["quantised"] = job.model.samples, compiled
+        job.model.ensure_ranges()  # on every rank, even one with no sample to score
+        sides["quantised"] = job.model.samples, lambda x: job.model.results(x, on_device=True)[0]
     return sides
 
 

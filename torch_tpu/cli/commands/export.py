@@ -27,9 +27,6 @@ def export(
 
     if c is None and onnx is None:
         raise TpuError("Nothing is to be written. Give --c FOLDER, --onnx FILE, or both.")
-    if onnx is not None and onnx.resolve() == Path(name).resolve():
-        raise TpuError(f"--onnx would overwrite {name} itself. Choose another file.")
-    output.check_writable(onnx)
     job, text = Job(name, data, model, compiling, ports), []
     program, facts = job.program, dict[str, Any]()
     if c is not None:

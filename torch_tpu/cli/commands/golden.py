@@ -13,7 +13,7 @@ from torch_tpu.cli.output import Result
 
 def golden(
     name: SourceName,
-    path: Annotated[Path, output_option("The folder to write.")],
+    folder: Annotated[Path, output_option("The folder to write.")],
     model: ModelOptions,
     data: SampleOptions,
     compiling: CompileOptions,
@@ -31,5 +31,5 @@ def golden(
     samples = job.program_samples()
     count = min(count, samples.batch_count)
     batches = output.progress((batch.arrays for batch in islice(samples.batches(), count)), "Recording", count)
-    write_golden(path, job.program._executable, batches, keep_all=not own_plan)
-    return Result({"folder": path, "samples": count}, [f"Wrote {path}, with {count} samples."])
+    write_golden(folder, job.program._executable, batches, keep_all=not own_plan)
+    return Result({"folder": folder, "samples": count}, [f"Wrote {folder}, with {count} samples."])

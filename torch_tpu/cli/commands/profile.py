@@ -28,7 +28,6 @@ def profile(
     from torch_tpu.cli.job import Job
     from torch_tpu.diagnostics import profile
 
-    output.check_writable(path, trace)
     sources = [name for name in names if Path(name).suffix.lower() != ".csv"]
     if len(sources) > 1 or (trace and not sources):
         raise TpuError("A profile or a trace is of one program or model. Give one, and any CSV files to merge.")

@@ -33,7 +33,6 @@ def report(
     import torch_tpu
     from torch_tpu.cli.job import Job
 
-    output.check_writable(path)
     job, comparison = Job(name, data, model, compiling, ports), None
     if job.is_saved:
         program = Job(name, data, model, replace(compiling, calibration=None), ports).program

@@ -39,7 +39,6 @@ def run(
     from torch_tpu.diagnostics import dumps
 
     job, names = Job(name, data, model, compiling), read_class_names(classes)
-    output.check_writable(path, memory_image)
     if memory_image is not None:
         if path or top or classes or (raw_input is None) == (data.samples is None):
             raise TpuError("--memory-image takes one of --raw-input and --samples, and no other output. Drop the rest.")

@@ -38,6 +38,10 @@ def tune(
         float | None,
         typer.Option(metavar="X", min=0, max=1, help="Find the cheapest mix of precisions whose outputs reach this."),
     ] = None,
+    mix: Annotated[
+        str | None,
+        typer.Option(metavar="NAMES", help="The precisions to mix, as int8,int16. All the target's by default."),
+    ] = None,
     score: Annotated[int, typer.Option(metavar="N", min=1, help="How many of --samples each trial runs.")] = 32,
     max_trials: Annotated[int, typer.Option(metavar="N", min=1, help="The most mixes of precisions to try.")] = 64,
 ) -> Result:
@@ -53,10 +57,9 @@ def tune(
     from torch_tpu.quant.ranges import METHODS
     from torch_tpu.quant.scales import SCHEMES
 
-    output.check_writable(path)
     methods, schemes = _listed("--method", compiling.method, METHODS), _listed("--scheme", compiling.scheme, SCHEMES)
     subject = Job(name, data, model, replace(compiling, method=None, scheme=None)).model
-    trials = _Trials(subject, score)
+    precisions, trials = _listed("--mix", mix, subject.policy.target.precisions), _Trials(subject, score)
     for method in output.progress(methods, "Trying methods", len(methods)):
         trials.run(method, schemes[0])
     for scheme in output.progress(schemes[1:], "Trying schemes", len(schemes) - 1):
@@ -64,7 +67,8 @@ def tune(
     best, goal, failure = trials.best, _GOAL if min_cosine is None else min_cosine, None
     if min_cosine is not None or best.cosine < goal:
         try:
-            best = trials.mix(best, goal, max_trials)
+            with output.working("Mixing precisions"):
+                best = trials.mix(best, goal, precisions, max_trials)
         except TpuError as error:
             failure = str(error)
     table = path.with_name(f"{path.stem}.table.json")
@@ -97,7 +101,7 @@ class _Trials:
         self.subject, self.done = subject, list[Trial]()
         self.batches = list(islice(samples.batches(), -(-count // samples.batch_size)))
         self.table = subject.table or subject.calibrate(subject.calibration_samples)
-        self.expected = self._outputs(subject.eager)
+        self.expected = self._outputs(on_device=False)
 
     @property
     def best(self) -> Trial:
@@ -107,12 +111,19 @@ class _Trials:
         self._choose(method, scheme)
         return self._measure(method, scheme, dict(self.subject.policy.overrides))
 
-    def mix(self, start: Trial, goal: float, max_trials: int) -> Trial:
+    def mix(self, start: Trial, goal: float, precisions: list[str], max_trials: int) -> Trial:
         import torch_tpu
 
         self._choose(start.method, start.scheme)
         batches = [self.subject.batch_for_tuning(batch.arrays) for batch in self.batches]
-        overrides = torch_tpu.search_precision(self.subject.compiled, batches, min_cosine=goal, max_trials=max_trials)
+        overrides = torch_tpu.search_precision(
+            self.subject.compiled,
+            batches,
+            min_cosine=goal,
+            precisions=precisions,
+            progress=False,
+            max_trials=max_trials,
+        )
         return self._measure(start.method, start.scheme, overrides)
 
     def _choose(self, method: str, scheme: str) -> None:
@@ -123,23 +134,21 @@ class _Trials:
         from torch_tpu.diagnostics.similarity import similarity
 
         compiled, (args, kwargs) = self.subject.compiled, self.subject.example()
-        actual = self._outputs(lambda arguments: compiled(*arguments[0], **arguments[1]))
+        actual = self._outputs(on_device=True)
         found = [similarity("", want, got) for want, got in zip(self.expected, actual, strict=True)]
         cycles = sum(program.stats.cycles for program in torch_tpu.explain(compiled, *args, **kwargs).programs)
         figures = min(each.cosine for each in found), min(each.sqnr_db for each in found)
         self.done.append(Trial(method, scheme, overrides, *figures, cycles))
         return self.done[-1]
 
-    def _outputs(self, call: Any) -> list[Any]:
+    def _outputs(self, on_device: bool) -> list[Any]:
+        """Each output's values for all the samples, without the rows that only fill a batch."""
         import numpy as np
-        import torch
 
-        from torch_tpu.backend.audit import tensors_in
-        from torch_tpu.frontend.tracer import widened
-
-        with torch.no_grad():
-            results = (call(self.subject.arguments(batch.arrays)) for batch in self.batches)
-            runs = [[widened(y).numpy().ravel() for _, y in tensors_in(result)] for result in results]
-        if not runs[0]:
-            raise TpuError("The model returns no tensor, so there is nothing to tune. Return its results.")
-        return [np.concatenate(parts) for parts in zip(*runs, strict=True)]
+        samples, runs = self.subject.samples, []
+        for arrays, indices in self.batches:
+            results = self.subject.results(arrays, on_device=on_device)
+            runs.append(
+                [y[: len(indices)] if y.shape[:1] == (samples.batch_size,) and samples.has_rows else y for y in results]
+            )
+        return [np.concatenate(parts, axis=None) for parts in zip(*runs, strict=True)]
