@@ -41,10 +41,13 @@ def test_integer_outputs_are_the_floats_rounded(tmp_path):
     assert ((y.float() - port.zero_point) * port.scale - compiled(x)).abs().max() <= 0.51 * port.scale
 
 
-def test_cuts_give_the_modules_results():
+@pytest.mark.parametrize(("precision", "tolerance"), [("int8", 0.03), ("f32", 1e-5)])
+@pytest.mark.parametrize("depth", [1, 2, 3], ids=["before the norm", "before the ReLU", "after it"])
+def test_cuts_give_the_modules_results(depth, precision, tolerance):
     x, model = torch.randn(1, 3, 8, 8), small_cnn()
-    cut = torch_tpu.export(on_device(model, x, precision="f32"), x, cut_at=["stem", "block"])(x)
-    assert_near([cut["stem"], cut["block"]], [model.stem(x).detach(), model.block(model.stem(x)).detach()], 1e-5)
+    program = torch_tpu.export(on_device(model, x, precision=precision), x, cut_at=[f"stem.{depth - 1}", "block"])
+    with torch.no_grad():
+        assert_near(list(program(x).values()), [model.stem[:depth](x), model.block(model.stem(x))], tolerance)
 
 
 @pytest.mark.parametrize(

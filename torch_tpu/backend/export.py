@@ -1,7 +1,7 @@
 """`export`: one call of a model as one self-contained Program."""
 
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -25,6 +25,7 @@ from torch_tpu.lowering.lower import lower
 from torch_tpu.program import Program
 from torch_tpu.quant.table import CalibrationTable
 
+_NO_GRAPH = "  it has a graph break, or computes nothing"
 _CUT = "end the program earlier with cut_at= (--cut-at on the command line)"
 
 
@@ -40,8 +41,8 @@ def export(
     """The program for these arguments' shapes. It keeps the names and nesting of the inputs and outputs.
 
     `cut_at` names modules or layers whose results become the outputs, in place of the model's own. With
-    `pixel_input={"mean": ..., "std": ..., "layout": "nhwc"}` the first input is uint8 pixels, which the program takes to
-    (pixel / 255 − mean) / std itself. With `integer_outputs` it returns integers; `Program.outputs` has their scales.
+    `pixel_input={"mean": ..., "std": ..., "layout": "nhwc"}` the first input is uint8 pixels, which the program itself
+    takes to (pixel / 255 − mean) / std. With `integer_outputs` it returns integers; `Program.outputs` has their scales.
     """
     session = session_of(compiled)
     call, result = inspect_call(session, args, kwargs, tracing=True)
@@ -106,8 +107,7 @@ def _whole_graph(call: Call, result: Any, given: nesting.Flat, cut_at: Any) -> t
     ):
         listed = "\n".join(f"  {cause}" for cause in (*(f"graph break: {reason}" for reason in breaks), *call.host_ops))
         raise TpuError(
-            f"A program is one graph, and this model is not:\n{listed or '  it has a graph break, or computes nothing'}\n"
-            f"Remove the cause, or {_CUT}."
+            f"A program is one graph, and this model is not:\n{listed or _NO_GRAPH}\nRemove the cause, or {_CUT}."
         )
     trace = visit.variant.captured.trace
     graph = extract(
@@ -135,6 +135,9 @@ def _whole_graph(call: Call, result: Any, given: nesting.Flat, cut_at: Any) -> t
             ]
         else:
             outputs, returned = _cut(graph, cut_at)
+    if cut_at is not None and (table := call.session.settings.policy.calibration):
+        read = ancestors([x for y in outputs for x in y.all_input_nodes])
+        outputs = [_branched(y, table.entries, {}) if y in read else y for y in outputs]
     inputs = [placeholders[id(x)] for x in given.leaves]
     needed = ancestors(outputs)
     for position, node in zip(trace.positions, inputs_of(trace.graph), strict=True):
@@ -170,7 +173,8 @@ def _cut(graph: fx.Graph, cut_at: str | Sequence[str]) -> tuple[list[fx.Node], n
             paths = [own.split(".") for node in nodes for own in layer_of(node).paths if own]
             known = dict.fromkeys(".".join(parts[: n + 1]) for parts in paths for n in range(len(parts)))
             raise TpuError(
-                f"Cannot cut at {name!r}: nothing of that name runs before the first graph break. {suggestion(name, known)}"
+                f"Cannot cut at {name!r}: nothing of that name runs before the first graph break. "
+                f"{suggestion(name, known)}"
             )
     if not found:
         raise TpuError("cut_at is empty. Name at least one module or layer.")
@@ -179,3 +183,17 @@ def _cut(graph: fx.Graph, cut_at: str | Sequence[str]) -> tuple[list[fx.Node], n
     return [node for group in found.values() for node in group], nesting.flatten(
         nested[cut_at] if isinstance(cut_at, str) else nested
     )
+
+
+def _branched(node: fx.Node, observed: Container[str], copies: dict[fx.Node, fx.Node]) -> fx.Node:
+    """The node, computed again from the last values that calibration saw.
+
+    A result that is fused into a later op has no range, so it cannot be stored. Its copy leaves from accumulators.
+    """
+    if node.op != "call_function" or layer_of(node).key in observed:
+        return node
+    if node not in copies:
+        inputs = {x: _branched(x, observed, copies) for x in node.all_input_nodes}
+        with node.graph.inserting_after(node):
+            copies[node] = node.graph.node_copy(node, inputs.__getitem__)
+    return copies[node]
