@@ -9,6 +9,7 @@ from torch_tpu.device_sim import reference
 from torch_tpu.device_sim.codegen.isa import EMULATED, PATHS, native_paths
 from torch_tpu.device_sim.device import Device
 from torch_tpu.ir.commands import DDR, Compute, Dma, View
+from torch_tpu.ir.epilogue import Requant
 from torch_tpu.ir.executable import Constant, Executable, Stats
 from torch_tpu.ir.packing import parameter_layout
 from torch_tpu.ir.target import Target
@@ -77,6 +78,14 @@ def hand_plan(graph, seed=None):
     inputs, outputs = (tuple(address[port.tensor] for port in ports) for ports in (graph.inputs, graph.outputs))
     memory = constants, constant_bytes, (ddr.peak, local.peak), inputs, outputs
     return Executable(graph, Target.preset("large"), graph.ops, tuple(commands), *memory, (), (), Stats(*[0] * 10))
+
+
+def half_up(graph):
+    """One rounding keeps the number of kernels small; the epilogue's own tests cover the others."""
+    for op in graph.ops:
+        if isinstance(op.epilogue, Requant):
+            object.__setattr__(op.epilogue, "rounding", "half_up")
+    return graph
 
 
 def assert_matches_reference(executable, arrays, *, isa=None, threads=1, checked=True, tolerance=None):

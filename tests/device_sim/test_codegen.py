@@ -10,7 +10,18 @@ import pytest
 
 import torch_tpu
 from torch_tpu.device_sim.codegen import isa, jit
-from torch_tpu.device_sim.kernels import channelwise, convert, dma, epilogue, formula, loop, matrix, rowwise, staging
+from torch_tpu.device_sim.kernels import (
+    channelwise,
+    convert,
+    dma,
+    epilogue,
+    formula,
+    lookup,
+    loop,
+    matrix,
+    rowwise,
+    staging,
+)
 from torch_tpu.ir.errors import TpuError
 from torch_tpu.ir.tensors import DType
 
@@ -46,7 +57,8 @@ def test_the_portable_path_compiles_for_aarch64(triple):
         (channelwise.window_sums, DType.U8, DType.I8, False),
         (rowwise.softmax, DType.I16, True, REQUANT, False),
         (formula.formula, DType.F16, DType.BF16),
-        (convert.convert, DType.F32, DType.U8, True),
+        (convert.convert, DType.F32, DType.U8, True, 3),
+        (lookup.lookup, DType.U8, DType.I16, True),
         (dma.copy,),
         (loop.command_loop,),
     ]:

@@ -11,7 +11,7 @@ import weakref
 import numpy as np
 import pytest
 
-from tests.device_sim.hand_plan import assert_matches_reference, hand_plan
+from tests.device_sim.hand_plan import assert_matches_reference, half_up, hand_plan
 from tests.graph_maker import F16, I16, U8, GraphMaker
 from tests.graphs import random_graph, random_inputs, random_target, resnet
 from torch_tpu.device_sim import device as device_module
@@ -45,7 +45,21 @@ def test_random_programs_with_every_launch_shared_among_threads(seed, monkeypatc
         assert_matches_reference(executable, random_inputs(graph), threads=2 + seed % 4, checked=checked)
 
 
-@pytest.mark.parametrize("threads", [0, 1, 2, 7, 10**6])
+@pytest.mark.parametrize("seed", range(6))
+def test_any_kernel_may_be_cut_into_more_parts_than_it_has_work(seed, monkeypatch):
+    monkeypatch.setattr(table, "_CYCLES_WORTH_A_PART", 1)
+    monkeypatch.setattr(table, "_CYCLES_WORTH_WAKING_A_THREAD", 1)
+    maker, rng = GraphMaker(seed), np.random.default_rng(seed)
+    x = maker.input((*rng.integers(1, [3, 9, 30]).tolist(), (3, 40, 200)[seed % 3]), U8)
+    channels = x.shape[-1]
+    layers = [maker.conv(x, 70, (3, 3)), maker.conv(x, channels, (3, 3), groups=channels), maker.add(x, x)]
+    layers += [maker.norm(x), maker.unary(x), maker.reduce(x, "sum", (1, 2)), maker.matmul(x, x, transposed=True)]
+    graph = half_up(maker.finish(layers))
+    for threads in (2, 5, 11):
+        assert_matches_reference(hand_plan(graph, seed), random_inputs(graph), threads=threads)
+
+
+@pytest.mark.parametrize("threads", [0, 1, 2, 7, 40])
 def test_any_number_of_threads_gives_the_same_bytes(network, threads):
     executable, arrays, expected = network
     device = Device(executable)
@@ -68,7 +82,7 @@ LAYOUTS = {
 }
 
 
-@pytest.mark.parametrize("channels", [1, 3, 20])
+@pytest.mark.parametrize("channels", [1, 2, 3, 4, 20])
 @pytest.mark.parametrize(
     ("kind", "dtype"),
     [

@@ -1,11 +1,12 @@
 """Convolutions, pools and matrix products equal the reference, on every CPU path and for every storage."""
 
 import dataclasses
+import itertools
 
 import numpy as np
 import pytest
 
-from tests.device_sim.hand_plan import EVERY_PATH, assert_matches_reference, hand_plan
+from tests.device_sim.hand_plan import EVERY_PATH, assert_matches_reference, half_up, hand_plan
 from tests.graph_maker import BF16, F16, I16, U8, GraphMaker
 from tests.graphs import random_inputs
 from torch_tpu.ir import ops
@@ -33,14 +34,6 @@ GEOMETRIES = [
     ((2, 11, 12, 40), 40, {"kernel": (3, 3), "groups": 40}),
     ((1, 30, 21), 21, {"kernel": (4,), "stride": 2, "dilation": 2, "groups": 21}),
 ]
-
-
-def half_up(graph):
-    """One rounding keeps the number of kernels small; the epilogue's own tests cover the others."""
-    for op in graph.ops:
-        if isinstance(op.epilogue, Requant):
-            object.__setattr__(op.epilogue, "rounding", "half_up")
-    return graph
 
 
 def convolutions(kind, weight):
@@ -79,6 +72,35 @@ def test_convolutions_on_every_path(kind, weight, isa):
 def test_convolutions_in_other_storages(kind, weight, tolerance):
     graph = convolutions(kind, weight)
     assert_matches_reference(hand_plan(graph, 1), random_inputs(graph), threads=2, tolerance=tolerance)
+
+
+@pytest.mark.parametrize("isa", EVERY_PATH)
+@pytest.mark.parametrize(("weight", "kind"), [(DType.I8, U8), (DType.I4, I16), (DType.I8, F32)])
+def test_depthwise_for_any_count_of_taps_and_panels(weight, kind, isa):
+    maker, layers = GraphMaker(11), []
+    for channels, kernel in [(64, (3, 3)), (183, (3, 3)), (96, (5, 5)), (32, (1, 1))] + (kind is U8) * [
+        (117, (2, 2)),
+        (48, (2, 3)),
+        (80, (1, 3)),
+    ]:
+        x = maker.input((1, 7, 19, channels), U8)
+        layers.append(maker.conv(x, channels, kernel, groups=channels, weight=weight, kind=kind))
+    graph = half_up(maker.finish(layers))
+    for seed in (None, 0):
+        assert_matches_reference(hand_plan(graph, seed), random_inputs(graph), isa=isa, threads=2)
+
+
+@pytest.mark.parametrize("kind", [U8, I16, F32])
+def test_few_channels_at_every_border(kind):
+    maker, layers = GraphMaker(12), []
+    for channels, width, taps, stride, gap, pad in itertools.product((1, 13), (1, 12), (2, 5), (1, 3), (1, 2), (0, 9)):
+        if width + 2 * pad > (taps - 1) * gap:
+            geometry = {"stride": (1, stride), "dilation": (1, gap), "padding": (1, pad)}
+            layers.append(maker.conv(maker.input((2, 3, width, channels), kind), 5, (2, taps), **geometry))
+    graph = half_up(maker.finish(layers))
+    for seed in (None, 0):
+        tolerance = 2e-6 if kind is F32 else None
+        assert_matches_reference(hand_plan(graph, seed), random_inputs(graph), tolerance=tolerance)
 
 
 def exact_sums(maker, op_type, inputs, shape, **fields):

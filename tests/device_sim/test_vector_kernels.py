@@ -66,9 +66,9 @@ def test_two_roundings_differ_from_one(rounding, expected):
 @pytest.mark.parametrize("target", [U8, I16, INDEX, I64, F32, BF16, F16])
 def test_results_far_outside_the_output_saturate(source, target):
     maker = GraphMaker(5)
-    x, bits = maker.input((9, 35), source), min(31, 60 - source.magnitude.bit_length())
-    multiplier = maker.rng.integers(-(2**bits), 2**bits, 35)
-    shifts = [maker.rng.integers(-64 * target.dtype.is_float, 63, 35), maker.rng.integers(32, 40, 35)]
+    x, bits = maker.input((9, 99), source), min(31, 60 - source.magnitude.bit_length())
+    multiplier = maker.rng.integers(-(2**bits), 2**bits, 99)
+    shifts = [maker.rng.integers(-64 * target.dtype.is_float, 63, 99), maker.rng.integers(32, 40, 99)]
     graph = finish(maker, [requantise(maker, x, target, multiplier, each, "half_up", 2**33) for each in shifts])
     assert_matches_reference(hand_plan(graph, 0), random_inputs(graph))
 
@@ -76,7 +76,7 @@ def test_results_far_outside_the_output_saturate(source, target):
 @pytest.mark.parametrize("isa", EVERY_PATH)
 def test_integer_ops_on_every_path(isa):
     maker = GraphMaker(6)
-    a, b, row = maker.input((3, 7, 37), U8), maker.input((3, 7, 37), I16), maker.input((3, 7, 1), U8)
+    a, b, row = maker.input((3, 7, 101), U8), maker.input((3, 7, 101), I16), maker.input((3, 7, 1), U8)
     mask = maker.pairwise("lt", a, row)
     outputs = [maker.add(a, b), maker.mul(b, row), maker.div(a, row), maker.select(mask, a, row), maker.unary(a)]
     outputs += [maker.unary(b), maker.softmax(b, mask), maker.norm(b), maker.reduce(a, "argmin", (1, 2))]
@@ -113,6 +113,17 @@ def test_lookup_of_every_16_bit_value(entries, target):
     x = maker.input((65536,), I16)
     y = maker.emit(ops.Lookup, [x], maker.tensor(x.shape, target), table=maker.constant((entries,), target).data)
     assert_matches_reference(hand_plan(finish(maker, [y])), [np.arange(-32768, 32768)], threads=2)
+
+
+@pytest.mark.parametrize("isa", EVERY_PATH)
+@pytest.mark.parametrize("target", [U8, I16])
+def test_lookup_of_every_byte_in_every_lane(target, isa):
+    maker = GraphMaker(7)
+    x = maker.input((256, 83), U8)
+    y = maker.emit(ops.Lookup, [x], maker.tensor(x.shape, target), table=maker.constant((256,), target).data)
+    values = (np.arange(256)[:, None] + 37 * np.arange(83)) % 256
+    for seed in (None, 0):
+        assert_matches_reference(hand_plan(finish(maker, [y]), seed), [values], isa=isa)
 
 
 @pytest.mark.parametrize("length", [1, 15, 197, 9000])
@@ -189,7 +200,7 @@ def test_nan_passes_through_a_clamp():
 @pytest.mark.parametrize("isa", EVERY_PATH)
 @pytest.mark.parametrize("largest", [2**31 - 2**15 - 1, 2**31 - 1])
 def test_sums_of_every_two_bytes(largest, isa):
-    maker, channels = GraphMaker(10), 19
+    maker, channels = GraphMaker(10), 67
     a, b = (maker.input((65536, channels), dataclasses.replace(U8, zero_point=zero)) for zero in (0, 255))
     multiplier = maker.rng.integers(-(2**31), largest, (2, channels)).astype(np.int32)
     multiplier[:, :3] = [[largest, -(2**31), 2**15], [-(2**31), largest, 2**15 - 1]]

@@ -4,8 +4,18 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from torch_tpu.device_sim.codegen.isa import Isa
-from torch_tpu.device_sim.kernels import channelwise, convert, dma, elementwise, formula, matrix, reduce, rowwise
-from torch_tpu.device_sim.kernels.launch import Launch, Launcher
+from torch_tpu.device_sim.kernels import (
+    channelwise,
+    convert,
+    dma,
+    elementwise,
+    formula,
+    lookup,
+    matrix,
+    reduce,
+    rowwise,
+)
+from torch_tpu.device_sim.kernels.launch import Launch, Launcher, with_lookahead
 from torch_tpu.device_sim.memories import AddressMap
 from torch_tpu.ir import ops
 from torch_tpu.ir.commands import DDR, Compute, Dma, GatherRows, Repeat, View
@@ -25,7 +35,7 @@ _LAUNCHERS: dict[type[ops.Op], Callable[[Any, Isa], Launcher]] = {
     ops.Div: elementwise.arithmetic_launcher,
     ops.Pairwise: elementwise.pairwise_launcher,
     ops.Select: elementwise.select_launcher,
-    ops.Lookup: elementwise.lookup_launcher,
+    ops.Lookup: lookup.lookup_launcher,
     ops.Formula: formula.formula_launcher,
     ops.Softmax: rowwise.softmax_launcher,
     ops.Norm: rowwise.norm_launcher,
@@ -64,7 +74,9 @@ class Decoder:
             else:
                 loops = (i for i in range(index, len(commands)) if isinstance(commands[i], Repeat))
                 rounds, start, index = 1, index, next(loops, len(commands))
-            yield Section(rounds, [self._task(i, rounds) for i in range(start, index)])
+            tasks = [self._task(i, rounds) for i in range(start, index)]
+            launches = with_lookahead([task.launch for task in tasks])
+            yield Section(rounds, [task._replace(launch=launch) for task, launch in zip(tasks, launches, strict=True)])
 
     def fill(self, access: Access, byte: int) -> Task:
         """A task that sets a range of bytes."""

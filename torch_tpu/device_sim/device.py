@@ -126,7 +126,7 @@ class Device:
         outputs = [np.empty(each.port.shape, each.dtype) for each in self._downloads]
         for port, y in zip(self._downloads, outputs, strict=True):
             bases[port.region] = address_of(y)
-        threads = max(min(threads, table.most_threads, workers.MAX_THREADS), 1)
+        threads = workers.usable(min(threads, table.most_threads))
         frame = (ctypes.c_int64 * len(loop.Frame._fields))(
             *(table.address, table.stretches_end, table.entries, ctypes.addressof(bases)),
             *(workspace.scratch(threads * table.scratch_bytes), table.scratch_bytes, threads),
@@ -135,12 +135,13 @@ class Device:
         state = (ctypes.c_int64 * (loop.CLAIMS + threads * loop.LINE))()
         in_use = [self, workspace, tuple(arrays), records, tuple(outputs), nanoseconds]
         try:
-            if threads > 1:
-                workers.offer(
-                    [functools.partial(_help, self._loop, frame, state, n, table, in_use) for n in range(1, threads)]
+            if threads == 1:
+                _lead(self._loop, frame, state)
+            else:
+                helpers = (
+                    functools.partial(_help, self._loop, frame, state, n, table, in_use) for n in range(1, threads)
                 )
-            while self._loop(frame, state, 0, _CYCLES_BETWEEN_SIGNALS) == loop.UNFINISHED:
-                pass
+                workers.run(functools.partial(_lead, self._loop, frame, state), list(helpers))
         except BaseException:
             state[loop.DONE] = loop.CANCELLED
             raise
@@ -156,6 +157,11 @@ class Device:
         op = self.executable.ops[self.executable.commands[table.tasks[entry].command].op]
         assert isinstance(op, Gather)
         return op.index_error()
+
+
+def _lead(run: Callable[..., int], frame: ctypes.Array, state: ctypes.Array) -> None:
+    while run(frame, state, 0, _CYCLES_BETWEEN_SIGNALS) == loop.UNFINISHED:
+        pass
 
 
 def _help(run: Callable[..., int], frame: ctypes.Array, state: ctypes.Array, thread: int, *alive: object) -> None:

@@ -10,7 +10,7 @@ from torch_tpu.device_sim.decode import Access, Section, Task
 from torch_tpu.device_sim.kernels.launch import HOST, address_of
 from torch_tpu.device_sim.kernels.loop import ENTRY_BYTES, Entry, Phase, Stretch
 
-_CYCLES_WORTH_A_PART = 4000
+_CYCLES_WORTH_A_PART = 2000
 _CYCLES_WORTH_WAKING_A_THREAD = 200_000
 _MOST_TASKS_IN_A_PHASE = 32  # bounds the search for conflicts
 

@@ -10,6 +10,7 @@ from torch_tpu.device_sim.codegen.isa import Isa
 from torch_tpu.device_sim.codegen.values import (
     I1,
     I8,
+    I32,
     I64,
     LANES,
     Operand,
@@ -19,6 +20,7 @@ from torch_tpu.device_sim.codegen.values import (
     bits_of,
     call,
     constant,
+    mangled,
     vector,
 )
 
@@ -78,12 +80,17 @@ class Builder:
     def store(self, address: Value, value: Value) -> None:
         self.code.store(value.ir, self.pointer(address, value.type), align=1)
 
+    def store_masked(self, address: Value, value: Value, mask: Value) -> None:
+        """Touches only the lanes that the mask picks. It takes one instruction on a path with `masks`."""
+        pointer, alignment = Value(self.code, self.pointer(address, value.type)), self.constant(1, I32)
+        self.call(f"llvm.masked.store.{mangled(value.type)}.p0", ir.VoidType(), value, pointer, alignment, mask)
+
     def copy(self, target: Value, source: Value, nbytes: Value) -> None:
         self.call("memmove", I64, target, source, nbytes)
 
     def prefetch(self, address: Value) -> None:
-        """Asks for the line at `address`, which need not be valid."""
-        hints = [self.constant(number, ir.IntType(32)) for number in (0, 3, 1)]
+        """Asks the second-level cache for the line at `address`, which need not be valid."""
+        hints = [self.constant(number, I32) for number in (0, 2, 1)]
         self.call("llvm.prefetch.p0", ir.VoidType(), Value(self.code, self.pointer(address, I8)), *hints)
 
     def call(self, name: str, result: Type, *args: Value) -> Value:
@@ -100,6 +107,17 @@ class Builder:
         with self.repeat(lambda: index < end):
             yield index.get()
             index.set(index + step)
+
+    def nonempty_range(self, start: Operand, stop: Value, step: Operand = 1) -> Iterator[Value]:
+        """Runs its body at least once, which spares a second copy of what the loop carries."""
+        index, end = self.variable(start), _frozen(stop)
+        body, done = self.code.append_basic_block(), self.code.append_basic_block()
+        self.code.branch(body)
+        self.code.position_at_end(body)
+        yield index.get()
+        index.set(index + step)
+        self.code.cbranch((index < end).ir, body, done)
+        self.code.position_at_end(done)
 
     @contextmanager
     def repeat(self, condition: Callable[[], Value]) -> Iterator[None]:

@@ -19,6 +19,11 @@ class Isa(NamedTuple):
     quads: bool = False  # whether it multiplies four unsigned bytes by four signed ones in one step
     triple: str = ""  # the host's, unless given
 
+    @property
+    def masks(self) -> bool:
+        """Whether any vector can be stored under a mask."""
+        return "avx512bw" in self.features
+
 
 _AVX2 = ("avx2", "fma", "bmi2")
 _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")

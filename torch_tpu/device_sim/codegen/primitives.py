@@ -1,10 +1,12 @@
 """The few vector operations in which the CPU paths differ."""
 
+from collections.abc import Sequence
+
 import llvmlite.binding as llvm
 from llvmlite import ir
 
 from torch_tpu.device_sim.codegen.builder import Builder
-from torch_tpu.device_sim.codegen.values import I8, I16, I32, I64, LANES, Value, vector
+from torch_tpu.device_sim.codegen.values import I8, I16, I32, I64, LANES, Value, bits_of, joined, vector
 
 
 def dot_pairs(k: Builder, total: Value, a: Value, b: Value) -> Value:
@@ -42,6 +44,57 @@ PAIRED_ORDER = (0, 1, 2, 3, 8, 9, 10, 11, 4, 5, 6, 7, 12, 13, 14, 15)
 def paired(a: Value, b: Value) -> Value:
     """32-bit lanes that each hold a 16-bit lane of `a` and one of `b`, in PAIRED_ORDER."""
     return a.pick((lane + side for lane in PAIRED_ORDER for side in (0, LANES)), b).view(I32)
+
+
+def saturated_words(k: Builder, vectors: Sequence[Value]) -> Value:
+    """Vectors of 32-bit lanes, joined, as 16-bit ones."""
+    if k.isa.register_bits != 512 or len(vectors) == 1:
+        return joined(vectors).clamp(-(2**15), 2**15 - 1).to(I16)
+    pairs = (_pack_words(k, *vectors[first : first + 2]).view(I64) for first in range(0, len(vectors), 2))
+    return joined([pair.pick((0, 2, 4, 6, 1, 3, 5, 7)).view(I16) for pair in pairs])
+
+
+def saturated_bytes(k: Builder, vectors: Sequence[Value], addend: Value) -> Value:
+    """Vectors of 32-bit lanes, joined, plus an addend of 0 to 255, as unsigned bytes."""
+    if k.isa.register_bits != 512 or len(vectors) != 4:
+        return saturated_words(k, vectors).intrinsic("sadd.sat", addend).clamp(0, 255).to(I8)
+    words = (_pack_words(k, *pair).intrinsic("sadd.sat", addend) for pair in (vectors[:2], vectors[2:]))
+    mixed = k.call("llvm.x86.avx512.packuswb.512", vector(I8, 4 * LANES), *words)
+    return mixed.view(I32).pick(QUAD_ORDER).view(I8)
+
+
+def _pack_words(k: Builder, a: Value, b: Value) -> Value:
+    return k.call("llvm.x86.avx512.packssdw.512", vector(I16, 2 * LANES), a, b)
+
+
+# Packing and unpacking four vectors within each 128 bits transposes them as a 4 × 4 matrix.
+QUAD_ORDER = tuple(lane % 4 * 4 + lane // 4 for lane in range(LANES))
+
+
+def woven(rows: Sequence[Value]) -> list[Value]:
+    """From up to four vectors of 64 bytes, four of 32-bit lanes that each hold one position's bytes, and then zeros.
+
+    Groups of four positions come in QUAD_ORDER.
+    """
+    a, b, c, d = (*rows, *[rows[0].like(0)] * (4 - len(rows)))
+    pairs = zip(_unpacked(a, b), _unpacked(c, d), strict=True)
+    return [quads.view(I32) for low, high in pairs for quads in _unpacked(low.view(I16), high.view(I16))]
+
+
+def _unpacked(a: Value, b: Value) -> list[Value]:
+    """Interleaves the low halves of each 128 bits, and the high halves."""
+    count, block = a.type.count, 128 // bits_of(a.element)
+    low = [lane // block * block + lane % block // 2 + lane % 2 * count for lane in range(count)]
+    return [a.pick((lane + half for lane in low), b) for half in (0, block // 2)]
+
+
+def permuted_words(k: Builder, table: Sequence[Value], indices: Value) -> Value:
+    """Entries of a table of 16-bit values that fills 512-bit registers. Higher bits of an index are ignored."""
+    if len(table) == 2:
+        return k.call("llvm.x86.avx512.vpermi2var.hi.512", indices.type, table[0], indices, table[1])
+    half = len(table) // 2
+    low, high = (permuted_words(k, part, indices) for part in (table[:half], table[half:]))
+    return (indices & half * indices.type.count).equals(0).select(low, high)
 
 
 def halves(x: Value) -> tuple[Value, Value]:

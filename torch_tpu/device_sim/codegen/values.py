@@ -1,6 +1,6 @@
 """Scalars and vectors of LLVM IR, with Python's operators."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
 
 from llvmlite import ir
@@ -154,6 +154,10 @@ class Value:
         mask = ir.Constant(vector(I32, len(chosen)), chosen)
         return Value(self.code, self.code.shuffle_vector(first, first if more is None else more.ir, mask))
 
+    def split(self, count: int) -> list["Value"]:
+        lanes = self.type.count // count
+        return [self.pick(range(first, first + lanes)) for first in range(0, self.type.count, lanes)]
+
     def interleave(self, other: "Value") -> "Value":
         count = self.type.count
         return self.pick([lane // 2 + lane % 2 * count for lane in range(2 * count)], other)
@@ -204,6 +208,15 @@ class Variable(Value):
 
     def set(self, value: Operand) -> None:
         self.code.store(self.like(value).ir, self._slot)
+
+
+def joined(vectors: Sequence[Value]) -> Value:
+    """One vector from a power of two of them."""
+    half = len(vectors) // 2
+    if not half:
+        return vectors[0]
+    first = joined(vectors[:half])
+    return first.pick(range(2 * first.type.count), joined(vectors[half:]))
 
 
 def constant(code: ir.IRBuilder, kind: Type, number: int | float) -> Value:

@@ -7,7 +7,7 @@ from torch_tpu.device_sim.codegen.builder import Builder, Word
 from torch_tpu.device_sim.codegen.isa import Isa
 from torch_tpu.device_sim.codegen.jit import kernel
 from torch_tpu.device_sim.codegen.values import I8, I32, I64, Value, vector
-from torch_tpu.device_sim.kernels.launch import Call, Launch, Strided, axes_record, merged_axes
+from torch_tpu.device_sim.kernels.launch import HOST, Call, Launch, Strided, axes_record, merged_axes
 from torch_tpu.ir.tensors import Shape
 
 _PIECE = 2048  # bytes: threads share a longer run in pieces of this size
@@ -56,7 +56,8 @@ def copy_launch(isa: Isa, shape: Shape, itemsize: int, sides: list[Strided], ste
     lines = math.prod(axis[0] for axis in axes)
     ends = [*End(*source[:2], steps[0]), *End(*target[:2], steps[1])]
     record = [*ends, *Copy(lines, runs, nbytes, *run_strides), *axes_record(axes)]
-    return Launch(kernel(copy, isa), record, lines * runs * (2 + nbytes // _BYTES_PER_CYCLE))
+    streams = (source.offset, nbytes) if source.region == HOST and lines * runs == 1 else None
+    return Launch(kernel(copy, isa), record, lines * runs * (2 + nbytes // _BYTES_PER_CYCLE), streams=streams)
 
 
 def _address(call: Call) -> Value:

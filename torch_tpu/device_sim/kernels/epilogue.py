@@ -1,13 +1,14 @@
 """From a vector of terms to stored outputs: the `Affine` and `Requant` epilogues."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from torch_tpu.device_sim.codegen.builder import WORD, Builder, Reader, Word
-from torch_tpu.device_sim.codegen.primitives import PAIRED_ORDER, dot_pairs, halves, multiply_low, paired
-from torch_tpu.device_sim.codegen.values import F32, I8, I16, I32, I64, LANES, Type, Value, bits_of, vector
+from torch_tpu.device_sim.codegen.primitives import dot_pairs, halves, multiply_low, saturated_bytes, saturated_words
+from torch_tpu.device_sim.codegen.values import F32, I8, I32, I64, LANES, Type, Value, bits_of, joined, vector
 from torch_tpu.device_sim.kernels.launch import HOST, LOCAL, address_of, with_slack
 from torch_tpu.device_sim.kernels.storage import INT32_MAX, encode, float_bits, from_bits, store_strided
 from torch_tpu.ir.commands import Compute
@@ -15,6 +16,8 @@ from torch_tpu.ir.epilogue import Affine, Requant
 from torch_tpu.ir.ops import Conv, Op, WeightedSum
 from torch_tpu.ir.packing import PANEL, epilogue_bytes, pack_epilogue, panel_layout
 from torch_tpu.ir.tensors import DType
+
+BATCH = 4  # vectors that are finished together, so that their bytes fill one register
 
 
 class Form(NamedTuple):
@@ -26,11 +29,12 @@ class Form(NamedTuple):
     wide: bool = False  # integer terms need 64 bits
     rounding: str = ""
     narrow: bool = False  # total >> min(rshift, 32) fits 32 bits, so only the products need 64
-    bytes: bool = False  # narrower still: terms are centred bytes, and total >> 16 fits 32 bits
+    bytes: bool = False  # narrower still: terms are stored bytes, and total >> 16 fits 32 bits
+    high: bool = False  # narrow, and every rshift is at least 32, so only the high half of a total counts
 
     @property
     def term_type(self) -> Type:
-        return F32 if self.real else I64 if self.wide else I16 if self.bytes else I32
+        return F32 if self.real else I64 if self.wide else I32
 
 
 class Ending(NamedTuple):
@@ -85,68 +89,93 @@ def _integer_form(op: Op, end: Requant, wide: bool) -> Form:
     narrow = bool(fits) and end.rounding != "double" and out.dtype is not DType.I64
     small = isinstance(op, WeightedSum) and all(x.dtype is DType.U8 for x in op.inputs) and end.rounding == "half_up"
     splits = end.rshift.min() >= 16 and total.max() < 2.0**46 and end.multiplier.max() < 2**31 - 2**15
-    return Form(op.terms, out.dtype, False, wide, end.rounding, narrow, bool(narrow and small and splits))
+    if narrow and small and splits:
+        return Form(op.terms, out.dtype, False, wide, end.rounding, narrow, bytes=True)
+    return Form(op.terms, out.dtype, False, wide, end.rounding, narrow, high=bool(narrow and end.rshift.min() >= 32))
+
+
+class _Section(NamedTuple):
+    offset: Value
+    rshift: Value  # 0 for float terms
+    factors: Sequence[Value]
 
 
 class Finisher:
-    """Loads one epilogue section, and then turns terms into stored bits."""
+    """Loads epilogue sections, and then turns terms into stored bits.
 
-    def __init__(self, k: Builder, form: Form, ending: Ending, section: Value) -> None:
+    One section serves every vector of a batch, or each has its own. `order` permutes the lanes of all the sections.
+    """
+
+    def __init__(
+        self, k: Builder, form: Form, ending: Ending, sections: Sequence[Value], order: Sequence[int] = ()
+    ) -> None:
         self._k, self._form, self._ending = k, form, ending
-        lanes, kind = ending.lanes, vector(F32 if form.real else I32)
-        factors = section + lanes * (4 if form.real else 8)
-        self._offset = k.load(section, vector(F32 if form.real else I64))
-        self._factors = [k.load(factors + lanes * (4 * term), kind) for term in range(form.terms)]
+        loaded: Iterable[Sequence[Value]] = [self._load(section) for section in sections]
+        if order:
+            fields = (joined(field).pick(order).split(len(sections)) for field in zip(*loaded, strict=True))
+            loaded = zip(*fields, strict=True)
+        self._sections = [_Section(offset, rshift, factors) for offset, rshift, *factors in loaded]
+
+    def _load(self, section: Value) -> list[Value]:
+        k, form, lanes = self._k, self._form, self._ending.lanes
+        first, rshift = section + lanes * (4 if form.real else 8), k.constant(0, vector(I32))
+        factors = [k.load(first + lanes * (4 * term), vector(F32 if form.real else I32)) for term in range(form.terms)]
         if not form.real:
-            self._rshift = k.load(factors + lanes * (4 * form.terms), vector(I8)).to(I32)
+            rshift = k.load(first + lanes * (4 * form.terms), vector(I8)).to(I32)
             if not form.output.is_float:
-                self._rshift = self._rshift & 63  # unused lanes and damaged parameters hold anything
+                rshift = rshift & 63  # unused lanes and damaged parameters hold anything
+        return [k.load(section, vector(F32 if form.real else I64)), rshift, *factors]
 
-    def __call__(self, *terms: Value) -> Value:
+    def centre(self, zero_points: Sequence[Value]) -> None:
+        """Takes the zero points out of the offsets, so that terms can be stored values. Totals may wrap on the way."""
+        for index, section in enumerate(self._sections):
+            excess = (factor.to(I64) * zero for factor, zero in zip(section.factors, zero_points, strict=True))
+            self._sections[index] = section._replace(offset=section.offset - sum(excess))
+
+    def __call__(self, *batch: Sequence[Value]) -> Value:
+        """Takes the terms of one vector or of BATCH, and gives their results joined."""
         form, ending = self._form, self._ending
-        if form.output.is_float:
-            return encode(self._real(terms).clamp(from_bits(ending.low), from_bits(ending.high)), form.output)
+        compute = self._from_bytes if form.bytes else self._narrow if form.narrow else self._general
+        results = list(map(compute, itertools.cycle(self._sections), batch))
         if not form.narrow:
-            result = _shift_round(self._total(terms), self._rshift.to(I64), form.rounding)
-            return encode(result.intrinsic("sadd.sat", ending.zero_point).clamp(ending.low, ending.high), form.output)
-        result = self._from_bytes(terms) if form.bytes else self._narrow(terms)
+            return joined(results)
         if form.output.itemsize == 1:
-            stored = _saturate(result).intrinsic("sadd.sat", ending.zero_point).clamp(0, 255).to(I8)
+            stored = saturated_bytes(self._k, results, ending.zero_point)
             return stored.intrinsic("umax", ending.low).intrinsic("umin", ending.high)
-        result = result + ending.zero_point
-        return (_saturate(result) if form.output is DType.I16 else result).clamp(ending.low, ending.high)
+        results = [result + ending.zero_point for result in results]
+        stored = saturated_words(self._k, results) if form.output is DType.I16 else joined(results)
+        return stored.clamp(ending.low, ending.high)
 
-    def _from_bytes(self, terms: Sequence[Value]) -> Value:
+    def _general(self, section: _Section, terms: Sequence[Value]) -> Value:
+        form, ending, total = self._form, self._ending, section.offset
+        for term, factor in zip(terms, section.factors, strict=True):
+            total = term.to(total.element).multiply_add(factor, total)
+        if form.output.is_float:
+            real = total if form.real else total.to(F32) * (127 - section.rshift << 23).view(F32)
+            return encode(real.clamp(from_bits(ending.low), from_bits(ending.high)), form.output)
+        result = _shift_round(total, section.rshift.to(I64), form.rounding)
+        return encode(result.intrinsic("sadd.sat", ending.zero_point).clamp(ending.low, ending.high), form.output)
+
+    def _from_bytes(self, section: _Section, terms: Sequence[Value]) -> Value:
         """Splits the total at bit 16, so that each half is one 32-bit dot product of pairs."""
-        k, offset = self._k, self._offset + (1 << self._rshift.to(I64) - 1)
-        lows = [factor.to(I16) for factor in self._factors]
-        highs = [(factor - low >> 16).to(I16) for factor, low in zip(self._factors, lows, strict=True)]
-        x, low, high = (paired(*(*pair, pair[0].like(0))[:2]) for pair in (terms, lows, highs))
-        below = dot_pairs(k, (offset & 0xFFFF).to(I32).pick(PAIRED_ORDER), x, low)
-        above = dot_pairs(k, (offset >> 16).to(I32).pick(PAIRED_ORDER), x, high)
-        return (above + (below >> 16) >> (self._rshift - 16 & 31).pick(PAIRED_ORDER)).pick(PAIRED_ORDER)
+        k, offset = self._k, section.offset + (1 << section.rshift.to(I64) - 1)
+        lows = [factor << 16 >> 16 for factor in section.factors]
+        highs = [factor - low >> 16 for factor, low in zip(section.factors, lows, strict=True)]
+        low, high = (pair[0] & 0xFFFF | (pair[1] << 16 if pair[1:] else 0) for pair in (lows, highs))
+        x = terms[0] | terms[1] << 16 if terms[1:] else terms[0]
+        below = dot_pairs(k, (offset & 0xFFFF).to(I32), x, low)
+        return dot_pairs(k, (offset >> 16).to(I32), x, high) + (below >> 16) >> (section.rshift - 16 & 31)
 
-    def _real(self, terms: Sequence[Value]) -> Value:
-        if not self._form.real:
-            return self._total(terms).to(F32) * (127 - self._rshift << 23).view(F32)
-        total = self._offset
-        for term, scale in zip(terms, self._factors, strict=True):
-            total = term.multiply_add(scale, total)
-        return total
-
-    def _total(self, terms: Sequence[Value]) -> Value:
-        return sum((t.to(I64) * m.to(I64) for t, m in zip(terms, self._factors, strict=True)), self._offset)
-
-    def _narrow(self, terms: Sequence[Value]) -> Value:
+    def _narrow(self, section: _Section, terms: Sequence[Value]) -> Value:
         """Works on the even and the odd lanes apart, so that no lane has to move."""
         totals = []
         for parity in (0, 1):
             lanes = range(parity, LANES, 2)
-            rshift = self._rshift.pick(lanes).to(I64)
-            half, total = (1 << rshift).logical_shift(1), self._offset.pick(lanes)
+            rshift = section.rshift.pick(lanes).to(I64)
+            half, total = (1 << rshift).logical_shift(1), section.offset.pick(lanes)
             if self._form.rounding == "half_up":
                 total = total + half
-            for term, factor in zip(terms, self._factors, strict=True):
+            for term, factor in zip(terms, section.factors, strict=True):
                 if bits_of(term.element) == 64:
                     total = total + term.pick(lanes) * factor.pick(lanes).to(I64)
                 else:
@@ -154,13 +183,11 @@ class Finisher:
             if self._form.rounding != "half_up":
                 total = total + half - _tie_goes_down(total, rshift, self._form.rounding)
             totals.append(total)
-        first = self._rshift.min(32)
-        return shifted_halves(totals[0], totals[1], first) >> self._rshift - first
-
-
-def _saturate(x: Value) -> Value:
-    """To 16 bits: one packing instruction, which halves the work after it."""
-    return x.clamp(-(2**15), 2**15 - 1).to(I16)
+        if self._form.high:
+            even, odd = (total.view(I32) for total in totals)
+            return even.pick(((lane | 1) + lane % 2 * LANES for lane in range(LANES)), odd) >> (section.rshift & 31)
+        first = section.rshift.min(32)
+        return shifted_halves(totals[0], totals[1], first) >> section.rshift - first
 
 
 def shifted_halves(even: Value, odd: Value, rshift: Value) -> Value:
@@ -186,8 +213,13 @@ def _shift_round(total: Value, rshift: Value, rounding: str) -> Value:
 def finish_rows(k: Builder, form: Form) -> None:
     """Finishes `rows` vectors at `sums`, and stores `count` lanes of each at `column` bytes past its target."""
     sums, targets, rows, column, count, section, ending = k.arguments
-    finish = Finisher(k, form, Reader(k, ending).take(Ending), section)
+    finish = Finisher(k, form, Reader(k, ending).take(Ending), [section])
     kind = vector(form.term_type)
-    for row in k.range(rows):
-        result = finish(k.load(sums + row * (bits_of(kind) // 8), kind))
-        store_strided(k, k.load(targets + row * WORD) + column, result, count)
+    size, batched = bits_of(kind) // 8, (count >= LANES).select(rows // BATCH * BATCH, 0)
+    for top in k.range(0, batched, BATCH):
+        addresses = [k.load(targets + (top + row) * WORD) + column for row in range(BATCH)]
+        results = finish(*([k.load(sums + (top + row) * size, kind)] for row in range(BATCH)))
+        for address, result in zip(addresses, results.split(BATCH), strict=True):
+            k.store(address, result)
+    for row in k.range(batched, rows):
+        store_strided(k, k.load(targets + row * WORD) + column, finish([k.load(sums + row * size, kind)]), count)

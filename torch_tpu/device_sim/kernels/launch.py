@@ -10,12 +10,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from torch_tpu.device_sim.codegen.builder import WORD, Builder, Reader
+from torch_tpu.device_sim.codegen.builder import WORD, Builder, Reader, Word
 from torch_tpu.device_sim.codegen.values import Value
 from torch_tpu.ir.commands import Compute, View
 
 HOST, LOCAL = 0, 1  # regions; the host's starts at address 0
-SLACK = 256
+SLACK, CACHE_LINE = 256, 64
 
 
 class Launch(NamedTuple):
@@ -24,6 +24,29 @@ class Launch(NamedTuple):
     work: int  # about how many CPU cycles it takes
     scratch: int = 0  # bytes
     keep: object = None  # owns the host memory that the record points to
+    streams: tuple[int, int] | None = None  # the address and size of a run of constants that it copies
+    steps: int = 0  # if not 0, the record starts with a `Lookahead`, and the inner loop has about this many steps
+
+
+class Lookahead(NamedTuple):
+    """Constants that a later launch will copy. Prefetching `pace` bytes in each step hides the wait for them."""
+
+    address: Word = 0
+    nbytes: Word = 0
+    pace: Word = 0
+
+
+def with_lookahead(launches: Sequence[Launch]) -> list[Launch]:
+    """Points each launch that can look ahead at the longest stream between it and the next such launch."""
+    result, stream = [], (0, 0)
+    for launch in reversed(launches):
+        if launch.steps and stream[1]:
+            ahead = Lookahead(*stream, min(-(-stream[1] // launch.steps), CACHE_LINE))
+            launch, stream = launch._replace(record=[*ahead, *launch.record[len(ahead) :]]), (0, 0)
+        elif launch.streams and launch.streams[1] > stream[1]:
+            stream = launch.streams
+        result.append(launch)
+    return result[::-1]
 
 
 Launcher = Callable[[Compute], Launch]
@@ -72,7 +95,7 @@ class Call(Reader):
     """A launched kernel's view of its arguments."""
 
     def __init__(self, k: Builder) -> None:
-        record, self._bases, self.scratch, self._part, self._parts, self.round = k.arguments[:6]
+        record, self._bases, self.scratch, self._part, self.parts, self.round = k.arguments[:6]
         super().__init__(k, record)
 
     def resolve(self, region: Value | int, offset: Value) -> Value:
@@ -80,11 +103,17 @@ class Call(Reader):
 
     def share(self, jobs: Value) -> tuple[Value, Value]:
         """This part's range of jobs."""
-        return jobs * self._part // self._parts, jobs * (self._part + 1) // self._parts
+        return jobs * self._part // self.parts, jobs * (self._part + 1) // self.parts
 
     def offsets(self, index: Value, starts: Sequence[Value]) -> list[Value]:
         """Each operand's address at a flat `index` into the axes that end the record."""
         return unravel(self._k, self.address, index, starts)
+
+
+def even_step(left: Value, most: Value | int) -> Value:
+    """The first of the fewest and most equal steps, of at most `most`, that cover what is `left`."""
+    steps = (left + most - 1) // most
+    return (left + steps - 1) // steps
 
 
 def unravel(k: Builder, axes: Value, index: Value, starts: Sequence[Value]) -> list[Value]:

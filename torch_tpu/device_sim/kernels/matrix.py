@@ -10,13 +10,24 @@ from torch_tpu.device_sim.codegen.builder import WORD, Builder, Word
 from torch_tpu.device_sim.codegen.isa import Isa
 from torch_tpu.device_sim.codegen.jit import kernel
 from torch_tpu.device_sim.codegen.primitives import dot_pairs, dot_quads
-from torch_tpu.device_sim.codegen.values import F32, I8, I32, I64, LANES, Value, Variable, bits_of, vector
+from torch_tpu.device_sim.codegen.values import F32, I32, I64, LANES, Value, Variable, bits_of, vector
 from torch_tpu.device_sim.kernels import staging
 from torch_tpu.device_sim.kernels.epilogue import Ending, Epilogue, finish_rows
-from torch_tpu.device_sim.kernels.launch import LOCAL, SLACK, Call, Launch, Launcher, local, merged_axes
+from torch_tpu.device_sim.kernels.launch import (
+    LOCAL,
+    SLACK,
+    Call,
+    Launch,
+    Launcher,
+    Lookahead,
+    even_step,
+    local,
+    merged_axes,
+)
 from torch_tpu.device_sim.kernels.staging import STEP_BYTES, Weights, element_bytes
 from torch_tpu.device_sim.kernels.storage import INT32_MAX
 from torch_tpu.device_sim.kernels.windows import (
+    COPY_BYTES,
     Axis,
     Channels,
     Geometry,
@@ -34,9 +45,8 @@ from torch_tpu.ir.tensors import DType, TensorType
 _CHUNK_PIXELS = 288
 _CHUNK_BYTES = 320 * 1024  # of staged inputs, which should stay in the second-level cache
 _FEWEST_CHUNK_PIXELS = 48
-_BLOCK_PIXELS = 48  # that go through the epilogue together
+_BLOCK_PIXELS = 60  # that go through the epilogue together
 _SHORTEST_FLUSH = 32  # products; if 32 bits hold fewer, 64-bit sums are quicker
-_COPY_BYTES = 32
 
 
 class Product(NamedTuple):
@@ -76,6 +86,7 @@ class _Setup:
         self.code = kernel(multiply, isa, self.mode, self.flush > 0)
         padding = np.array(x.zero_point if self.mode == "quads" else 0, f"u{self.size}")
         self.padding = np.broadcast_to(padding, channels)
+        self._last_weights: tuple[int, int] | None = None
 
     def launch(
         self,
@@ -90,10 +101,10 @@ class _Setup:
         op, x, size = self.op, self.op.inputs[0], self.size
         per_pixel = op.depth if self.gathers else self.channels * math.prod(axis.stride for axis in geometry.axes)
         chunk = min(max(_CHUNK_BYTES // (per_pixel * size), _FEWEST_CHUNK_PIXELS), _CHUNK_PIXELS)
-        plan = WindowPlan(geometry, outputs, chunk, self.isa.rows, self.padding)
+        plan = WindowPlan(geometry, outputs, chunk, self._by_pixels(command, geometry.pixels), self.padding)
         panel_bytes = -(-op.depth // LANES) * LANES * LANES * size
         columns = plan.scratch + panel_bytes * self.isa.panels
-        slab = columns + aligned(self.gathers * plan.chunk * op.depth * size + SLACK)
+        slab = columns + aligned(self.gathers * plan.chunk * (op.depth * size + COPY_BYTES) + SLACK)
         slab_bytes = math.prod(axis.inputs for axis in geometry.axes) * self.channels * size if self.stage_pixels else 0
         product = Product(
             stage_pixels=self.stage_pixels,
@@ -111,8 +122,20 @@ class _Setup:
             columns=columns * self.gathers,
             slab=slab,
         )
-        record = [*product, *weights, *self.epilogue.record(command), *plan.record]
-        return Launch(self.code, record, plan.vectors * (8 + op.depth * size // 4), slab + slab_bytes + SLACK)
+        record = [*Lookahead(), *product, *weights, *self.epilogue.record(command), *plan.record]
+        products = plan.vectors * -(-op.depth * size // 4)
+        steps = -(-products // (self.isa.rows * self.isa.panels))
+        return Launch(self.code, record, 4 * plan.vectors + products // 2, slab + slab_bytes + SLACK, steps=steps)
+
+    def _by_pixels(self, command: Compute, pixels: int) -> bool:
+        """Whether less would cross between the cores' caches if each thread took pixels, rather than panels.
+
+        The threads shared the copying of new weights, so those lie in different caches. Old ones lie in all.
+        """
+        weights, previous = (command.parameters, command.origin[-1]), self._last_weights
+        self._last_weights, outputs = weights, command.output.shape[-1]
+        old = weights == previous and isinstance(self.op, Conv)
+        return old or pixels * (self.channels + outputs) > self.op.depth * outputs
 
 
 def _mode(x: TensorType, weight: TensorType, isa: Isa, wide: bool, flush: int) -> str:
@@ -167,6 +190,9 @@ class _Multiplier:
     def __init__(self, k: Builder, mode: str, flushes: bool) -> None:
         self.k, self.mode, self.flushes, self.size = k, mode, flushes, element_bytes(mode)
         self.call = call = Call(k)
+        ahead = call.take(Lookahead)
+        first, last = call.share(ahead.nbytes)
+        self.ahead, self.ahead_end, self.pace = k.variable(ahead.address + first), ahead.address + last, ahead.pace
         self.product, self.weights_record = call.take(Product), call.address
         self.depth, self.ending_record = call.take(Weights).depth, call.address
         self.ending, self.windows = call.take(Ending), Windows(k, call)
@@ -182,8 +208,6 @@ class _Multiplier:
         k = self.k
         for piece in self.windows.pieces():
             self._locate_inputs(piece)
-            with k.when(self.product.columns.differs(0)):
-                self._gather_taps(piece.last_pixel - piece.first_pixel)
             panel = k.variable(piece.first_panel)
             for width in (n for n in (4, 2, 1) if n <= self.panels):
                 for first in k.range(panel.get(), piece.last_panel - width + 1, width):
@@ -205,33 +229,13 @@ class _Multiplier:
             for stride, axis in zip(reversed(strides), reversed(axes), strict=True):
                 stride.set(pitch)
                 pitch = pitch * axis.inputs
-        self.windows.fill_table(piece, start.get(), [stride.get() for stride in strides])
-
-    def _gather_taps(self, pixels: Value) -> None:
-        """Copies each pixel's taps into one row, which becomes its only tap."""
-        k, windows, inner = self.k, self.windows, self.windows.axes[-1]
-        pitch, tap_bytes = windows.jobs.table_pitch, self.product.channels * self.size
-
-        def copy(target: Value, source: Value, nbytes: Value) -> None:
-            k.store(target, k.load(source, vector(I8, _COPY_BYTES)))
-            for offset in k.range(_COPY_BYTES, nbytes, _COPY_BYTES):
-                k.store(target + offset, k.load(source + offset, vector(I8, _COPY_BYTES)))
-
-        for pixel in k.range(pixels):
-            row, column = (
-                self.call.scratch + self.product.columns + pixel * self.tap_bytes,
-                windows.table + pixel * WORD,
-            )
-            for tap in k.range(0, windows.jobs.taps, inner.taps):
-                first, last = k.load(column + tap * pitch), k.load(column + (tap + inner.taps - 1) * pitch)
-                adjacent = first.differs(windows.padding) & (last - first).equals((inner.taps - 1) * tap_bytes)
-                with k.either(adjacent, likely=True) as (together, apart):
-                    with together:
-                        copy(row + tap * tap_bytes, first, inner.taps * tap_bytes)
-                    with apart:
-                        for each in k.range(tap, tap + inner.taps):
-                            copy(row + each * tap_bytes, k.load(column + each * pitch), tap_bytes)
-            k.store(column, row)
+        inputs = piece, start.get(), [stride.get() for stride in strides]
+        with k.either(product.columns.differs(0)) as (gathered, in_place):
+            with gathered:
+                rows = self.call.scratch + product.columns, self.tap_bytes + COPY_BYTES
+                self.windows.gather_taps(*inputs, product.channels * self.size, *rows)
+            with in_place:
+                self.windows.fill_table(*inputs)
 
     def _panels(self, piece: Piece, first: Value, width: int) -> None:
         """Computes `width` panels for all the piece's pixels."""
@@ -248,17 +252,22 @@ class _Multiplier:
         initial = self._initial_sums(weights)
         sections = self.call.resolve(self.ending.region, self.ending.offset) + first * self.ending.step
         pixels = piece.last_pixel - piece.first_pixel
-        for block in k.range(0, pixels, _BLOCK_PIXELS):
-            count, row = (pixels - block).min(_BLOCK_PIXELS), k.variable(0)
-            for height in sorted({self.rows, max(self.rows // 2, 1), 1}, reverse=True):
-                for top in k.range(row.get(), count - height + 1, height):
-                    table, sums = windows.table + (block + top) * WORD, self.sums + top * self.sum_bytes
-                    self._tile(height, table, weights, initial, sums)
-                    row.set(top + height)
+        block = k.variable(0)
+        with k.repeat(lambda: block < pixels):
+            count = even_step(pixels - block, _BLOCK_PIXELS)
+            tiles, row = (count + self.rows - 1) // self.rows, k.variable(0)
+            shortest, taller = count // tiles, count % tiles
+            for tile in k.range(tiles):
+                table, sums = windows.table + (block + row) * WORD, self.sums + row * self.sum_bytes
+                height = shortest + (tile < taller)
+                for case in k.cases(height - 1, self.rows):
+                    self._tile(case + 1, table, weights, initial, sums)
+                row.set(row + height)
             for index, (channel, lanes) in enumerate(channels):
                 sums, column = self.sums + index * _BLOCK_PIXELS * self.sum_bytes, channel * product.output_itemsize
                 targets, section = windows.targets + block * WORD, sections + index * self.ending.step
                 k.invoke(product.finish, sums, targets, count, column, lanes, section, self.ending_record)
+            block.set(block + count)
 
     def _initial_sums(self, weights: Sequence[Value]) -> list[Value]:
         """Zero, or for quads minus the zero point times each lane's weights."""
@@ -280,13 +289,13 @@ class _Multiplier:
         ]
         for _, address in places if self.flushes else ():
             k.store(address, k.constant(0, vector(I64)))
-        for tap in k.range(self.taps):
+        for tap in k.nonempty_range(0, self.taps):
             pixels = [k.load(table + tap * self.windows.jobs.table_pitch + row * WORD) for row in range(height)]
             panels = [panel + tap * self.tap_bytes * LANES for panel in weights]
             if not self.flushes:
                 self._steps(totals, pixels, panels, k.constant(0), self.tap_bytes)
                 continue
-            for start in k.range(0, self.tap_bytes, self.product.flush_bytes):
+            for start in k.nonempty_range(0, self.tap_bytes, self.product.flush_bytes):
                 self._steps(totals, pixels, panels, start, (start + self.product.flush_bytes).min(self.tap_bytes))
                 for total, address in places:
                     k.store(address, k.load(address, vector(I64)) + total)
@@ -299,7 +308,10 @@ class _Multiplier:
     ) -> None:
         k, element = self.k, F32 if self.mode == "real" else I32
         unrolled = 2 if self.mode == "pairs" else 1
-        for first in k.range(start, stop, 4 * unrolled):
+        pace = (self.ahead < self.ahead_end).select(self.pace * unrolled, 0)
+        for first in k.nonempty_range(start, stop, 4 * unrolled):
+            k.prefetch(self.ahead.get())
+            self.ahead.set(self.ahead + pace)
             for offset in (first + 4 * step for step in range(unrolled)):
                 columns = [k.load(panel + offset * LANES, vector(element)) for panel in panels]
                 for pixel, row in zip(pixels, totals, strict=True):

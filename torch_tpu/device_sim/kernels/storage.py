@@ -86,12 +86,18 @@ def store_strided(k: Builder, address: Value, raw: Value, count: Value, stride: 
             k.store(address, raw)
         with apart:
             buffer, first = k.stack(LANES * size), k.variable(0)
-            k.store(buffer, raw)
-            with k.when(step.equals(size) & (count >= LANES // 2)):
-                k.store(address, raw.pick(range(LANES // 2)))
-                first.set(LANES // 2)
-            for lane in k.range(first.get(), count):
-                k.store(address + lane * step, k.load(buffer + lane * size, raw.element))
+            if k.isa.masks:
+                with k.when(step.equals(size)):
+                    k.store_masked(address, raw, k.lane_numbers(I32) < count)
+                    first.set(LANES)
+            else:
+                with k.when(step.equals(size) & (count >= LANES // 2)):
+                    k.store(address, raw.pick(range(LANES // 2)))
+                    first.set(LANES // 2)
+            with k.when(first < count.min(LANES)):
+                k.store(buffer, raw)
+                for lane in k.range(first.get(), count.min(LANES)):
+                    k.store(address + lane * step, k.load(buffer + lane * size, raw.element))
 
 
 def extreme(a: Value, b: Value, mode: str) -> Value:

@@ -7,16 +7,20 @@ from typing import NamedTuple
 from torch_tpu.device_sim.codegen.builder import Builder, Word
 from torch_tpu.device_sim.codegen.values import LANES, Type, Value
 from torch_tpu.device_sim.kernels import storage
-from torch_tpu.device_sim.kernels.epilogue import Ending, Finisher, Form
-from torch_tpu.device_sim.kernels.launch import Call, Strided, axes_record, merged_axes
+from torch_tpu.device_sim.kernels.epilogue import BATCH, Ending, Finisher, Form
+from torch_tpu.device_sim.kernels.launch import Call, Strided, axes_record, even_step, merged_axes
 from torch_tpu.ir.tensors import DType
 
 BLOCK_ELEMENTS = 4096
+_LONG_ROW = 8  # grains for each line
 NO_ENDING = Ending(0, 0, 0, 0, 0, 0, 0)
 
 
 class Grid(NamedTuple):
-    blocks: Word
+    """`lines` counts the rows of all planes. Threads share the lines, or else the columns in whole `grain`s."""
+
+    lines: Word
+    grain: Word
     rows: Word
     columns: Word
     block_rows: Word
@@ -37,21 +41,25 @@ def walk_record(
     fixed: int = 0,
     whole_rows: bool = False,
     elements: int = BLOCK_ELEMENTS,
+    rows: int = LANES,
 ) -> list[int]:
-    """What `Walk` reads, which ends a record. The last `fixed` axes stay the columns and rows; the others merge."""
+    """What `Walk` reads, which ends a record. The last `fixed` axes stay the columns and rows; the others merge.
+
+    A block has about `elements`, in at least `rows` rows if there are so many.
+    """
     free, strides = len(shape) - fixed, [operand.strides for operand in operands]
     axes = merged_axes(shape[:free], [steps[:free] for steps in strides])
     axes += ([shape[axis], *(steps[axis] for steps in strides)] for axis in range(free, len(shape)))
-    *outer, rows, columns = [[1] + [0] * len(operands)] * (2 - len(axes)) + axes
-    if not fixed and columns[0] < min(rows[0], LANES // 2):
-        rows, columns = columns, rows
-    widest = max(elements // min(rows[0], LANES) // LANES, 1) * LANES
-    block_columns = columns[0] if whole_rows else min(columns[0], widest if fixed else max(widest, elements // 4))
-    block_rows = block_rows_for(block_columns, elements)
-    blocks = math.prod(axis[0] for axis in outer) * -(-rows[0] // block_rows) * -(-columns[0] // block_columns)
-    record = list(Grid(blocks, rows[0], columns[0], block_rows, block_columns))
+    *outer, down, across = [[1] + [0] * len(operands)] * (2 - len(axes)) + axes
+    if not fixed and across[0] < min(down[0], LANES // 2):
+        down, across = across, down
+    widest = max(elements // min(down[0], rows) // LANES, 1) * LANES
+    widest -= widest % (BATCH * LANES) if widest > BATCH * LANES else 0
+    block_columns = across[0] if whole_rows else min(across[0], widest if fixed else max(widest, elements // 4))
+    lines, grain = math.prod(axis[0] for axis in outer) * down[0], across[0] if whole_rows else BATCH * LANES
+    record = list(Grid(lines, grain, down[0], across[0], block_rows_for(block_columns, elements), block_columns))
     for index, operand in enumerate(operands, 1):
-        record += Plane(operand.region, operand.offset, rows[index], columns[index])
+        record += Plane(operand.region, operand.offset, down[index], across[index])
     return record + axes_record(outer)
 
 
@@ -105,6 +113,7 @@ class Walk:
 
     def __init__(self, k: Builder, call: Call, strides: Sequence[int | None]) -> None:
         self.k, self._call, self.grid = k, call, call.take(Grid)
+        self._dense_output = strides[-1] is not None
         self.planes = [call.take(Plane) for _ in strides]
         for index, stride in enumerate(strides):
             if stride is not None:
@@ -112,17 +121,19 @@ class Walk:
 
     def blocks(self) -> Iterator[Block]:
         """This part's blocks."""
-        grid, call = self.grid, self._call
-        across = (grid.columns + grid.block_columns - 1) // grid.block_columns
-        down = (grid.rows + grid.block_rows - 1) // grid.block_rows
-        origins = [call.resolve(plane.region, plane.offset) for plane in self.planes]
-        for index in self.k.range(*call.share(grid.blocks)):
-            row, column = index // across % down * grid.block_rows, index % across * grid.block_columns
-            last_row, last_column = (
-                (row + grid.block_rows).min(grid.rows),
-                (column + grid.block_columns).min(grid.columns),
-            )
-            yield Block(call.offsets(index // across // down, origins), row, last_row, column, last_column)
+        k, grid, call = self.k, self.grid, self._call
+        grains = (grid.columns + grid.grain - 1) // grid.grain
+        by_columns = grains > (grid.lines < call.parts).select(grid.lines, _LONG_ROW * grid.lines)
+        first, last = call.share(by_columns.select(grains, grid.lines))
+        left, right = by_columns.select(first * grid.grain, 0), by_columns.select(last, grains) * grid.grain
+        line, end = k.variable(by_columns.select(k.constant(0), first)), by_columns.select(grid.lines, last)
+        origins, right = [call.resolve(plane.region, plane.offset) for plane in self.planes], right.min(grid.columns)
+        with k.repeat(lambda: line < end):
+            top, starts = line % grid.rows, call.offsets(line // grid.rows, origins)
+            height = even_step((end - line).min(grid.rows - top), grid.block_rows)
+            for column in k.range(left, right, grid.block_columns):
+                yield Block(starts, top, top + height, column, (column + grid.block_columns).min(right))
+            line.set(line + height)
 
     def rows(self, block: Block) -> Iterator[Value]:
         return self.k.range(block.first_row, block.last_row)
@@ -136,17 +147,46 @@ class Walk:
             yield from self.along(block, row)
 
     def finish(
-        self, block: Block, form: Form, per_channel: bool, ending: Ending, terms: Callable[[Spot], Sequence[Value]]
+        self,
+        block: Block,
+        form: Form,
+        per_channel: bool,
+        ending: Ending,
+        terms: Callable[[Spot], Sequence[Value]],
+        zero_points: Sequence[Value] = (),
     ) -> None:
-        """Stores the epilogue of each spot's terms, in the order that loads each epilogue section once."""
+        """Stores the epilogue of each spot's terms less `zero_points`, loading each epilogue section once."""
         first = self._call.resolve(ending.region, ending.offset)
+
+        def finisher(sections: Sequence[Value]) -> Callable[[list[Spot]], Value]:
+            finish = Finisher(self.k, form, ending, sections)
+            if zero_points:
+                finish.centre(zero_points)
+            return lambda spots: finish(*map(terms, spots))
+
         if not per_channel:
-            finisher = Finisher(self.k, form, ending, first)
-            for spot in self.spots(block):
-                spot.store(finisher(*terms(spot)))
+            self.map(block, finisher([first]))
             return
-        for top in self.along(block, block.first_row):
-            finisher = Finisher(self.k, form, ending, first + top.column // LANES * ending.step)
+        for tops in self._batches(block, block.first_row):
+            compute = finisher([first + top.column // LANES * ending.step for top in tops])
             for row in self.rows(block):
-                spot = top._replace(row=row)
-                spot.store(finisher(*terms(spot)))
+                self._store([top._replace(row=row) for top in tops], compute)
+
+    def map(self, block: Block, compute: Callable[[list[Spot]], Value]) -> None:
+        """Stores what `compute` gives for one spot, or for a batch of them, joined."""
+        for row in self.rows(block):
+            for spots in self._batches(block, row):
+                self._store(spots, compute)
+
+    def _batches(self, block: Block, row: Value) -> Iterator[list[Spot]]:
+        """BATCH whole neighbours at a time if the output is known to be dense, and then single spots."""
+        k, done = self.k, self.k.variable(block.first_column)
+        if self._dense_output and k.isa.panels >= BATCH:  # other paths have too few registers
+            for column in k.range(done.get(), block.last_column - BATCH * LANES + 1, BATCH * LANES):
+                yield [Spot(self, block, row, column + index * LANES, k.constant(LANES)) for index in range(BATCH)]
+                done.set(column + BATCH * LANES)
+        for spot in self.along(block._replace(first_column=done.get()), row):
+            yield [spot]
+
+    def _store(self, spots: list[Spot], compute: Callable[[list[Spot]], Value]) -> None:
+        self.k.store(spots[0].address(-1), compute(spots)) if spots[1:] else spots[0].store(compute(spots))

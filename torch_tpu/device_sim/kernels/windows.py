@@ -12,13 +12,15 @@ from typing import NamedTuple
 import numpy as np
 
 from torch_tpu.device_sim.codegen.builder import WORD, Builder, Word
-from torch_tpu.device_sim.codegen.values import I64, Value
+from torch_tpu.device_sim.codegen.values import I8, I64, Value, vector
 from torch_tpu.device_sim.kernels.launch import LOCAL, SLACK, Call, axes_record
 from torch_tpu.ir.commands import Compute
 from torch_tpu.ir.ops import Windowed
 
 AXES = 4
-_TABLE_LANES = 4
+COPY_BYTES = 32
+_FEWEST_SHARED_PIXELS = 12
+_TABLE_LANES = 8
 _MOST_TABLE_ENTRIES = 2**16
 
 
@@ -63,11 +65,14 @@ class Channels(NamedTuple):
 
 
 class Jobs(NamedTuple):
-    """A job is one panel for one chunk. Chunks are whole numbers of `grain` pixels."""
+    """A job is one panel for one chunk. Threads share the jobs of `problems` problems in order.
 
-    total: Word
+    Chunks are made more numerous, up to `most_chunks`, until each thread can have whole ones.
+    """
+
+    problems: Word
     chunks: Word
-    grain: Word
+    most_chunks: Word
     pixels: Word
     first_panel: Word
     panels: Word
@@ -102,20 +107,25 @@ def window_geometry(op: Windowed, command: Compute) -> Geometry:
 
 
 class WindowPlan:
-    """The record that `Windows` reads, and the scratch that it takes. Chunks have at most `chunk` pixels."""
+    """The record that `Windows` reads, and the scratch that it takes. Chunks have at most `chunk` pixels.
 
-    def __init__(self, geometry: Geometry, channels: Channels, chunk: int, grain: int, padding: np.ndarray) -> None:
+    With `by_pixels`, threads would rather share out the pixels than the panels.
+    """
+
+    def __init__(
+        self, geometry: Geometry, channels: Channels, chunk: int, by_pixels: bool, padding: np.ndarray
+    ) -> None:
         pixels, taps, problems = geometry.pixels, geometry.taps, math.prod(axis[0] for axis in geometry.outer)
-        grains = -(-pixels // grain)
-        chunks = -(-grains // max(min(chunk, _MOST_TABLE_ENTRIES // taps) // grain, 1))
-        self.chunk = -(-grains // chunks) * grain
+        chunks = -(-pixels // max(min(chunk, _MOST_TABLE_ENTRIES // taps), 1))
+        self.chunk = -(-pixels // chunks)
         first, last = (
             channel // channels.width * channels.set_panels + channel % channels.width // channels.lanes
             for channel in (channels.first, channels.last - 1)
         )
         word = int(np.repeat(padding[:1], WORD // padding.itemsize).view(np.int64)[0])
         table, pitch = aligned(padding.nbytes + SLACK), WORD * (self.chunk + _TABLE_LANES)
-        counts = problems * chunks * (last + 1 - first), chunks, grain, pixels, first, last + 1 - first
+        most_chunks = max(pixels // _FEWEST_SHARED_PIXELS, chunks) if by_pixels and problems == 1 else chunks
+        counts = problems, chunks, most_chunks, pixels, first, last + 1 - first
         jobs = Jobs(*counts, geometry.source, geometry.target, taps, word, table, pitch)
         axes = [*[Axis()] * (AXES - len(geometry.axes)), *geometry.axes]
         self.record = [*channels, *jobs, *(word for axis in axes for word in axis), *axes_record(geometry.outer)]
@@ -125,6 +135,10 @@ class WindowPlan:
 
 def aligned(nbytes: int) -> int:
     return -(-nbytes // 64) * 64
+
+
+def _copy_chunk(k: Builder, target: Value, source: Value) -> None:
+    k.store(target, k.load(source, vector(I8, COPY_BYTES)))
 
 
 class Piece(NamedTuple):
@@ -153,15 +167,17 @@ class Windows:
     def pieces(self) -> Iterator[Piece]:
         """This part's jobs, in runs that share a table."""
         k, jobs, set_panels = self._k, self.jobs, self.channels.set_panels
-        first, last = self._call.share(jobs.total)
+        parts = self._call.parts
+        chunks = ((jobs.chunks + parts - 1) // parts * parts).min(jobs.most_chunks)
+        first, last = self._call.share(jobs.problems * chunks * jobs.panels)
         starts = [self._call.resolve(LOCAL, jobs.source), self._call.resolve(LOCAL, jobs.target), k.constant(0)]
-        job, grains = k.variable(first), (jobs.pixels + jobs.grain - 1) // jobs.grain
+        job = k.variable(first)
         with k.repeat(lambda: job < last):
-            panel, chunk = job % jobs.panels, job // jobs.panels % jobs.chunks
+            panel, chunk = job % jobs.panels, job // jobs.panels % chunks
             in_op = jobs.first_panel + panel
             count = (last - job).min(jobs.panels - panel).min(set_panels - in_op % set_panels)
-            low, high = ((n * grains // jobs.chunks * jobs.grain).min(jobs.pixels) for n in (chunk, chunk + 1))
-            source, target, weights = self._call.offsets(job // jobs.panels // jobs.chunks, starts)
+            low, high = (n * jobs.pixels // chunks for n in (chunk, chunk + 1))
+            source, target, weights = self._call.offsets(job // jobs.panels // chunks, starts)
             group = in_op // set_panels - jobs.first_panel // set_panels
             yield Piece(source, target, weights, low, high, group, panel, panel + count)
             job.set(job + count)
@@ -198,14 +214,51 @@ class Windows:
             yield pixel.get(), count, [rest, *reversed(position)]
             pixel.set(pixel + count)
 
+    def _targeted_lines(self, piece: Piece) -> Iterator[tuple[Value, Value, list[Value]]]:
+        """Fills the targets a line at a time, and yields each line's first pixel in the piece, length and position."""
+        k, step, lanes = self._k, self.axes[-1].target_stride, self._k.lane_numbers(I64, _TABLE_LANES)
+        for pixel, count, position in self.lines(piece.first_pixel, piece.last_pixel, [a.outputs for a in self.axes]):
+            target = sum((p * axis.target_stride for p, axis in zip(position, self.axes, strict=True)), piece.target)
+            for index in k.range(0, count, _TABLE_LANES):
+                k.store(
+                    self.targets + (pixel - piece.first_pixel + index) * WORD, lanes * step + (target + index * step)
+                )
+            yield pixel - piece.first_pixel, count, position
+
+    def gather_taps(
+        self, piece: Piece, source: Value, strides: Sequence[Value], tap_bytes: Value, rows: Value, pitch: Value
+    ) -> None:
+        """Copies each pixel's taps into one row, which becomes its only tap. Rows need COPY_BYTES to spare."""
+        k, inner = self._k, self.axes[-1]
+        adjacent = (inner.dilation * strides[-1]).equals(tap_bytes)
+        for pixel, count, position in self._targeted_lines(piece):
+            row, start = k.variable(rows + pixel * pitch), position[-1] * inner.stride + inner.start
+            for index in k.range(count):
+                k.store(self.table + (pixel + index) * WORD, row + index * pitch)
+            # From `low` to `high`, a pixel's taps on the last axis are one run of bytes.
+            low = (((-start).max(0) + inner.stride - 1) // inner.stride).min(count)
+            room = inner.inputs - (inner.taps - 1) * inner.dilation - start
+            high = ((room.max(0) + inner.stride - 1) // inner.stride).clamp(low, count)
+            for address, inside in self._outer_taps(position, source, strides, k.constant(1).equals(1), 0):
+                runs, limit = (inside & adjacent).select(high - low, 0), inside.select(inner.inputs, 0)
+                here, step = address + (start + low * inner.stride) * strides[-1], inner.stride * strides[-1]
+                for offset in k.nonempty_range(0, inner.taps * tap_bytes, COPY_BYTES):
+                    for index in k.range(runs):
+                        _copy_chunk(k, row + (low + index) * pitch + offset, here + index * step + offset)
+                for other in k.range(count - runs):
+                    index = (other < low).select(other, other + runs)
+                    for tap in k.nonempty_range(0, inner.taps):
+                        seen = start + index * inner.stride + tap * inner.dilation
+                        there = ((seen >= 0) & (seen < limit)).select(address + seen * strides[-1], self.padding)
+                        for offset in k.nonempty_range(0, tap_bytes, COPY_BYTES):
+                            _copy_chunk(k, row + index * pitch + tap * tap_bytes + offset, there + offset)
+                row.set(row + inner.taps * tap_bytes)
+
     def fill_table(self, piece: Piece, source: Value, strides: Sequence[Value]) -> None:
         """Fills the targets and the table, for an input at `source` with these strides."""
         k, inner, lanes = self._k, self.axes[-1], self._k.lane_numbers(I64, _TABLE_LANES)
-        for pixel, count, position in self.lines(piece.first_pixel, piece.last_pixel, [a.outputs for a in self.axes]):
-            target = sum((p * axis.target_stride for p, axis in zip(position, self.axes, strict=True)), piece.target)
-            row = k.variable(self.targets + (pixel - piece.first_pixel) * WORD)
-            for index in k.range(0, count, _TABLE_LANES):
-                k.store(row + index * WORD, lanes * inner.target_stride + (target + index * inner.target_stride))
+        for pixel, count, position in self._targeted_lines(piece):
+            row = k.variable(self.targets + pixel * WORD)
             steps, address_steps = lanes * inner.stride, lanes * (inner.stride * strides[-1])
             for address, inside in self._outer_taps(position, source, strides, k.constant(1).equals(1), 0):
                 limit = inside.select(inner.inputs, 0)

@@ -1,0 +1,74 @@
+"""Lookup tables: indexed by bytes, or interpolated by 16-bit values."""
+
+import math
+
+from torch_tpu.device_sim.codegen.builder import Builder
+from torch_tpu.device_sim.codegen.isa import Isa
+from torch_tpu.device_sim.codegen.jit import kernel
+from torch_tpu.device_sim.codegen.primitives import permuted_words
+from torch_tpu.device_sim.codegen.values import I8, I16, I32, I64, LANES, Type, Value, bits_of, joined, vector
+from torch_tpu.device_sim.kernels.elementwise import elementwise_walk, is_dense
+from torch_tpu.device_sim.kernels.launch import LOCAL, Call, Launch, Launcher
+from torch_tpu.device_sim.kernels.storage import decode, encode, stored_type
+from torch_tpu.device_sim.kernels.walk import Spot, Walk
+from torch_tpu.ir.commands import Compute
+from torch_tpu.ir.ops import Lookup
+from torch_tpu.ir.tensors import DType
+
+_BYTE_ENTRIES = 256
+_WORDS = 2 * LANES  # in a register
+
+
+def lookup_launcher(op: Lookup, isa: Isa) -> Launcher:
+    source, fraction_bits = op.inputs[0].dtype, 17 - (len(op.table) - 1).bit_length()
+    cycles = 0.2 if source is DType.U8 and isa.register_bits == 512 else 1.3
+
+    def launch(command: Compute) -> Launch:
+        walk = elementwise_walk(command)
+        code = kernel(lookup, isa, source, op.output.dtype, is_dense(walk, op))
+        return Launch(code, [command.parameters, fraction_bits, *walk], int(cycles * math.prod(command.output.shape)))
+
+    return launch
+
+
+def lookup(k: Builder, source: DType, target: DType, dense: bool) -> None:
+    call = Call(k)
+    offset, fraction_bits = call.words(2)
+    table, entry = call.resolve(LOCAL, offset), stored_type(target)
+    walk = Walk(k, call, [dtype.itemsize if dense else None for dtype in (source, target)])
+    permutes = source is DType.U8 and k.isa.register_bits == 512
+    starts = range(0, _BYTE_ENTRIES * target.itemsize * permutes, 2 * _WORDS)
+    registers = [k.load(table + start, vector(I16, _WORDS)) for start in starts]
+
+    def indexed(spots: list[Spot]) -> Value:
+        if not (permutes and spots[1:]):
+            return joined([_gather(k, table, spot.raw(0, I8), target.itemsize, entry) for spot in spots])
+        pairs = k.load(spots[0].address(0), vector(I16, _WORDS))
+        if target is DType.I16:
+            halves = pairs.view(I8).to(I16, unsigned=True).split(2)
+            return joined([permuted_words(k, registers, half) for half in halves])
+        even, odd = (permuted_words(k, registers, pairs.logical_shift(shift)) for shift in (1, 9))
+        low, high = even.logical_shift(pairs << 3 & 8), odd << (~pairs >> 5 & 8)  # each word holds two entries
+        return (low & 255 | high & -256).view(I8)
+
+    def interpolated(spot: Spot) -> Value:
+        position = spot.load(0, source, I32) + 2**15
+        neighbours = I16 if target is DType.U8 else I32  # an entry and the next, in one load
+        pairs = _gather(k, table, position >> fraction_bits, target.itemsize, neighbours)
+        low, high = (decode(bits.to(entry), target, I32) for bits in (pairs, pairs >> 8 * target.itemsize))
+        step = 1 << fraction_bits
+        return encode(low + ((high - low) * (position & step - 1) + (step >> 1) >> fraction_bits), target)
+
+    for block in walk.blocks():
+        walk.map(block, indexed if source is DType.U8 else lambda spots: joined(list(map(interpolated, spots))))
+
+
+def _gather(k: Builder, table: Value, indices: Value, stride: int, element: Type) -> Value:
+    """Loads lane by lane, which is as quick as a CPU's gather instruction, and on some much quicker."""
+    buffer, size = k.stack(4 * LANES), bits_of(indices.element) // 8
+    k.store(buffer, indices)
+    result = k.constant(0, vector(element))
+    for lane in range(LANES):
+        index = k.load(buffer + lane * size, indices.element).to(I64, unsigned=True)
+        result = result.with_lane(lane, k.load(table + index * stride, element))
+    return result
