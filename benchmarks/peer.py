@@ -3,6 +3,8 @@
 Three per-channel forms are tried. Without VNNI, ONNX Runtime multiplies u8 by s8 with an instruction that clips each sum
 of two products to 16 bits, so that form gives wrong sums there. `reduce_range` avoids the clipping by using only 7 bits
 of each weight, and u8 × u8 by using slower instructions. `saturates` finds out by trying the largest products.
+
+A transformer can be quicker with only its matrix products quantised, so each form has a "-matmul" variant too.
 """
 
 import functools
@@ -25,13 +27,16 @@ class Form(NamedTuple):
     weights: quantization.QuantType
     reduce_range: bool
     largest_weight: np.integer
+    op_types: tuple[str, ...] = ()  # that are quantised; by default all that can be
 
 
 FORMS = {
-    "u8u8": Form(quantization.QuantType.QUInt8, False, np.uint8(255)),
     "u8s8": Form(quantization.QuantType.QInt8, False, np.int8(127)),
     "u8s7": Form(quantization.QuantType.QInt8, True, np.int8(64)),
+    "u8u8": Form(quantization.QuantType.QUInt8, False, np.uint8(255)),
 }
+MATMUL_ONLY = "-matmul"
+FORMS |= {name + MATMUL_ONLY: form._replace(op_types=("MatMul", "Gemm")) for name, form in FORMS.items()}
 
 
 @functools.cache
@@ -48,6 +53,11 @@ def saturates(form):
     model = onnx.helper.make_model(graph, opset_imports=[onnx.helper.make_opsetid("", 17)], ir_version=8)
     (found,) = onnxruntime.InferenceSession(model.SerializeToString()).run(None, {"x": x})
     return not np.array_equal(found, x.astype(np.int32) @ weights)
+
+
+def exact_forms():
+    """Where u8 × s8 is exact, the other forms only add instructions to it or take bits from it."""
+    return [form for form in ("u8s7", "u8u8") if not saturates(form)] if saturates("u8s8") else ["u8s8"]
 
 
 def _feed(args):
@@ -80,6 +90,7 @@ def quantise(source, batches, form, path):
             source,
             draft,
             _Batches(batches),
+            op_types_to_quantize=list(FORMS[form].op_types),
             per_channel=True,
             activation_type=quantization.QuantType.QUInt8,
             weight_type=FORMS[form].weights,
@@ -104,13 +115,13 @@ class Peer:
 
 
 def peers(model, batches, folder, forms=None):
-    """A `Peer` for each form, by default those that do not saturate.
+    """A `Peer` for each form, by default the `exact_forms`.
 
     `batches` holds tuples of arguments to calibrate on. `folder` is this model's own, and its files are used again.
     """
     folder, found = Path(folder), {}
     folder.mkdir(parents=True, exist_ok=True)
-    for form in forms or [form for form in FORMS if not saturates(form)]:
+    for form in forms or exact_forms():
         source, path = folder / "float.onnx", folder / f"{form}.onnx"
         if not path.exists():
             if not source.exists():

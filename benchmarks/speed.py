@@ -4,13 +4,16 @@
 
 IMAGES and SENTENCES are the data folders of `datasets.py`; a few calibration samples are all that is read. Weights come
 from the Hugging Face hub, except MobileNetV2's, which are random, with BatchNorm statistics taken from the images.
-`--cache` keeps ONNX Runtime's files for the next run. `peer.py` says which of its forms count.
+`--cache` keeps ONNX Runtime's files and our calibration tables for the next run. `peer.py` says which of its forms count.
 """
 
 import argparse
 import functools
 import tempfile
+import time
+from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 import onnxruntime
 import torch
@@ -69,45 +72,62 @@ def vit(folders):
     return Logits(model), pictures(folders, (0.5,) * 3, (0.5,) * 3)
 
 
-# Each model's maker, its batch sizes, and how many of the samples calibrate it.
+class Case(NamedTuple):
+    make: Callable
+    sizes: tuple[int, ...] = (1,)
+    calibrating: int = 8  # of the samples
+    transformer: bool = False
+
+
 MODELS = {
-    "resnet18": (functools.partial(resnet, 18), (1, 16), 8),
-    "resnet50": (functools.partial(resnet, 50), (1, 16), 8),
-    "mobilenetv2": (mobilenet, (1,), 8),
-    "distilbert": (distilbert, (1,), 8),
-    "vit": (vit, (1,), 2),
+    "resnet18": Case(functools.partial(resnet, 18), sizes=(1, 16)),
+    "resnet50": Case(functools.partial(resnet, 50), sizes=(1, 16)),
+    "mobilenetv2": Case(mobilenet),
+    "distilbert": Case(distilbert, transformer=True),
+    "vit": Case(vit, calibrating=4, transformer=True),
 }
 
 
-def on_device(model, batches=()):
+def on_device(model, batches=(), table=None):
+    """Calibrated on the batches, if there are any. A `table` file is used if it exists, and else written."""
     torch.compiler.reset()
-    compiled = torch.compile(model, backend="tpu", dynamic=False, options={"fallback": "error"})
-    if batches:
-        with torch_tpu.calibrate(compiled):
+    saved = table is not None and table.exists()
+    options = {"fallback": "error"} | ({"calibration": table} if saved else {})
+    compiled = torch.compile(model, backend="tpu", dynamic=False, options=options)
+    if batches and not saved:
+        with torch_tpu.calibrate(compiled) as found:
             for batch in batches:
                 compiled(*batch)
+        if table is not None:
+            found.save(table)
     return compiled
 
 
+def race(rivals, args, options):
+    calls = {key: functools.partial(rival, *args) for key, rival in rivals.items()}
+    return interleaved(calls, options.seconds, time.process_time if options.cpu_time else time.perf_counter)
+
+
 def int8_rows(name, options):
-    make, sizes, count = MODELS[name]
-    model, samples = make(options)
-    batches = [tuple(x[index : index + 1] for x in samples) for index in range(count)]
-    rivals = {"ours": on_device(model.eval(), batches), "eager": model}
-    rivals |= peer.peers(model, batches, options.cache / name, peer.FORMS)
-    for size in sizes:
+    case, folder, forms = MODELS[name], options.cache / name, peer.exact_forms()
+    model, samples = case.make(options)
+    batches = [tuple(x[index : index + 1] for x in samples) for index in range(case.calibrating)]
+    forms += [form + peer.MATMUL_ONLY for form in forms if case.transformer]
+    rivals = peer.peers(model.eval(), batches, folder, forms)
+    rivals |= {"ours": on_device(model, batches, folder / "table.json"), "eager": model}
+    for size in case.sizes:
         args = [x[:size] for x in samples]
-        seconds = interleaved({key: functools.partial(f, *args) for key, f in rivals.items()}, options.seconds)
-        best = min((form for form in peer.FORMS if not peer.saturates(form)), key=seconds.get)
-        times = " | ".join(f"{1e3 * each:.2f}" for each in seconds.values())
-        ours = seconds["ours"]
-        yield f"| {name} | {size} | {times} | {ours / seconds[best]:.2f} ({best}) | {ours / seconds['eager']:.2f} |"
+        seconds = race(rivals, args, options)
+        best = min(forms, key=seconds.get)
+        ours, theirs, eager = (1e3 * seconds[key] for key in ("ours", best, "eager"))
+        times = f"{ours:.2f} | {theirs:.2f} ({best}) | {eager:.2f}"
+        yield f"| {name} | {size} | {times} | {ours / theirs:.2f} | {ours / eager:.2f} |"
 
 
 def float_row(options):
     model, (samples,) = resnet(50, options)
     rivals = {"ours": on_device(model.eval()), "eager": model}
-    ours, eager = interleaved({key: functools.partial(f, samples[:1]) for key, f in rivals.items()}).values()
+    ours, eager = race(rivals, [samples[:1]], options).values()
     return f"Uncalibrated f32 resnet50: {1e3 * ours:.2f} ms, eager {1e3 * eager:.2f} ms, ratio {ours / eager:.2f}"
 
 
@@ -115,7 +135,7 @@ def mlp_row(options):
     model = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.ReLU(), torch.nn.Linear(64, 10)).eval()
     x = torch.randn(1, 64)
     rivals = {"ours": on_device(model, [(x,)]), "eager": torch.compile(lambda x: model(x), backend="eager")}
-    ours, eager = interleaved({key: functools.partial(f, x) for key, f in rivals.items()}, 2).values()
+    ours, eager = race(rivals, [x], options).values()
     return f'Two-layer MLP: {1e6 * ours:.0f} µs a call, {1e6 * (ours - eager):+.0f} µs on backend="eager"'
 
 
@@ -124,11 +144,11 @@ OTHERS = {"f32": float_row, "mlp": mlp_row}
 
 @torch.no_grad()
 def report(options):
-    print(f"{cpu_name()}, path {native_paths()[0]}, {torch.get_num_threads()} threads. Medians, in ms.")
+    clock = "one thread's CPU time" if options.cpu_time else f"wall time on {torch.get_num_threads()} threads"
+    print(f"{cpu_name()}, path {native_paths()[0]}. Medians of {clock}, in ms.")
     print(f"torch {torch.__version__}, ONNX Runtime {onnxruntime.__version__}\n")
-    forms = " | ".join(f"ORT {form}" + " (saturates)" * peer.saturates(form) for form in peer.FORMS)
-    print(f"| Model | Batch | Ours | Eager f32 | {forms} | Ours / peer | Ours / eager |")
-    print("|---" * (6 + len(peer.FORMS)) + "|")
+    print("| Model | Batch | Ours | ONNX Runtime int8 | Eager f32 | Ours / ONNX Runtime | Ours / eager |")
+    print("|---" * 7 + "|")
     for name in options.only:
         for row in int8_rows(name, options) if name in MODELS else ["", OTHERS[name](options)]:
             print(row, flush=True)
@@ -142,8 +162,9 @@ def main():
     parser.add_argument("--cache", type=Path)
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
     parser.add_argument("--seconds", type=float, default=8, help="of timing for each row")
+    parser.add_argument("--cpu-time", action="store_true", help="on one thread, in place of wall time: for a busy host")
     options = parser.parse_args()
-    torch.set_num_threads(options.threads)
+    torch.set_num_threads(1 if options.cpu_time else options.threads)
     with tempfile.TemporaryDirectory() as folder:
         options.cache = options.cache or Path(folder)
         report(options)

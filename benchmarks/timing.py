@@ -5,11 +5,13 @@ import statistics
 import time
 from pathlib import Path
 
+import llvmlite.binding as llvm
+
 _ROUNDS = 5
 _SETTLING_SECONDS = 0.02  # for the last rival's threads to stop spinning
 
 
-def interleaved(functions, budget=5.0):
+def interleaved(functions, budget=5.0, clock=time.perf_counter):
     """The median seconds of each function in a dict. They take turns, for about `budget` seconds in all."""
     times = {name: [] for name in functions}
     for function in functions.values():
@@ -17,11 +19,11 @@ def interleaved(functions, budget=5.0):
     for _ in range(_ROUNDS):
         for name, function in functions.items():
             time.sleep(_SETTLING_SECONDS)
-            now = time.perf_counter()
+            now = clock()
             end = now + budget / _ROUNDS / len(functions)
             while now < end:
                 function()
-                start, now = now, time.perf_counter()
+                start, now = now, clock()
                 times[name].append(now - start)
     return {name: statistics.median(each) for name, each in times.items()}
 
@@ -29,4 +31,5 @@ def interleaved(functions, budget=5.0):
 def cpu_name():
     info = Path("/proc/cpuinfo")
     lines = info.read_text().splitlines() if info.exists() else []
-    return next((line.split(": ", 1)[1] for line in lines if line.startswith("model name")), platform.machine())
+    name = next((line.split(": ", 1)[1] for line in lines if line.startswith("model name")), platform.machine())
+    return f"{name} ({llvm.get_host_cpu_name()})"

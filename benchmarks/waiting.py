@@ -1,0 +1,178 @@
+"""How long a user waits for a first result, and whether a long-lived process grows, each beside a peer.
+
+    python -m benchmarks.waiting IMAGES [--only NAME ...] [--threads N]
+
+IMAGES is the image folder of `datasets.py`. Every figure comes from a new process, whose clock starts after it has
+imported torch and made its model. ResNet-50 uses the host's cache of kernels as it is.
+The peer is ONNX Runtime where it has the same job, and else `backend="eager"`.
+"""
+
+import argparse
+import concurrent.futures
+import gc
+import multiprocessing
+import os
+import tempfile
+import time
+from pathlib import Path
+
+import psutil
+import torch
+from torch import nn
+
+from benchmarks import datasets
+from benchmarks.timing import cpu_name
+
+CALIBRATION_IMAGES, BATCH = 100, 10
+CALLS, MODELS = 10_000, 200
+WARM_SHARE = 10  # growth counts from the end of a first tenth, which fills caches
+
+
+def in_new_process(function, *args):
+    with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(_with_threads, torch.get_num_threads(), function, *args).result()
+
+
+def _with_threads(threads, function, *args):
+    torch.set_num_threads(threads)
+    with torch.no_grad():
+        return function(*args)
+
+
+def resnet50(images):
+    import timm
+
+    x = datasets.images(images, "calibration", limit=CALIBRATION_IMAGES)[0]
+    return timm.create_model("resnet50.a1_in1k", pretrained=True).eval(), x.split(BATCH), x[:1]
+
+
+def small_model(width=16):
+    first, second = (nn.Conv2d(channels, width, 3, padding=1) for channels in (3, width))
+    layers = first, nn.BatchNorm2d(width), nn.ReLU(), nn.MaxPool2d(2), second, nn.ReLU(), nn.AdaptiveAvgPool2d(1)
+    return nn.Sequential(*layers, nn.Flatten(), nn.Linear(width, 10)).eval(), torch.randn(1, 3, 32, 32)
+
+
+def calibrated(model, batches, backend="tpu"):
+    compiled = torch.compile(model, backend=backend)
+    if backend == "tpu":
+        import torch_tpu
+
+        with torch_tpu.calibrate(compiled):
+            for batch in batches:
+                compiled(batch)
+    return compiled
+
+
+def our_quantising(images, folder):
+    import torch_tpu
+
+    (model, batches, x), start = resnet50(images), time.perf_counter()
+    compiled = calibrated(model, batches)
+    compiled(x)
+    seconds = time.perf_counter() - start
+    torch_tpu.export(compiled, x).save(folder / "resnet50.tpu")
+    return seconds
+
+
+def peer_quantising(images, folder):
+    from benchmarks import peer
+
+    (model, batches, x), form, start = resnet50(images), peer.exact_forms()[0], time.perf_counter()
+    peer.peers(model, [(batch,) for batch in batches], folder, [form])[form](x)
+    return time.perf_counter() - start
+
+
+def our_loading(folder):
+    import torch_tpu
+
+    x, start = torch.randn(1, 3, 224, 224), time.perf_counter()
+    torch_tpu.load(folder / "resnet50.tpu")(x)
+    return time.perf_counter() - start
+
+
+def peer_loading(folder):
+    from benchmarks import peer
+
+    x, form, start = torch.randn(1, 3, 224, 224), peer.exact_forms()[0], time.perf_counter()
+    peer.Peer(form, folder / f"{form}.onnx")(x)
+    return time.perf_counter() - start
+
+
+def first_results(backend, cache):
+    """The seconds until the first float result, and until the first int8 one."""
+    os.environ["XDG_CACHE_HOME"] = str(cache)
+    (model, x), start = small_model(), time.perf_counter()
+    torch.compile(model, backend=backend)(x)
+    first = time.perf_counter() - start
+    calibrated(model, [x], backend)(x)
+    return first, time.perf_counter() - start
+
+
+def growth(step, count):
+    """The bytes of resident memory that `count` steps add."""
+    sizes = []
+    for steps in (count // WARM_SHARE, count):
+        for _ in range(steps):
+            step()
+        gc.collect()
+        sizes.append(psutil.Process().memory_info().rss)
+    return sizes[1] - sizes[0]
+
+
+def growth_over_calls(backend):
+    model, x = small_model()
+    compiled = calibrated(model, [x], backend)
+    return growth(lambda: compiled(x), CALLS)
+
+
+def growth_over_models(backend):
+    def compile_and_drop():
+        model, x = small_model(width=256)  # 2.4 MB of weights, so that one kept model shows
+        calibrated(model, [x], backend)(x)
+
+    return growth(compile_and_drop, MODELS)
+
+
+def resnet_rows(options, folder):
+    ours, theirs = (in_new_process(f, options.images, folder) for f in (our_quantising, peer_quantising))
+    job = f"ResNet-50: calibrate on {CALIBRATION_IMAGES} images, compile and run"
+    yield job, f"{ours:.1f} s", f"{theirs:.1f} s (ONNX Runtime: export, quantise and run)"
+    ours, theirs = (in_new_process(f, folder) for f in (our_loading, peer_loading))
+    yield "ResNet-50: `load` and first run", f"{ours:.2f} s", f"{theirs:.2f} s (ONNX Runtime)"
+
+
+def first_rows(options, folder):
+    theirs = in_new_process(first_results, "eager", folder / "cache")[0]
+    for when in ("no kernel cached", "a later process"):
+        first, int8 = in_new_process(first_results, "tpu", folder / "cache")
+        yield f"Small CNN, {when}: first result", f"{first:.1f} s", f'{theirs:.1f} s (`backend="eager"`)'
+        yield f"Small CNN, {when}: first result, calibration and first int8 result", f"{int8:.1f} s", ""
+
+
+def memory_rows(options, folder):
+    jobs = {f"{CALLS:,} calls": growth_over_calls, f"{MODELS} models compiled and dropped": growth_over_models}
+    for job, measure in jobs.items():
+        ours, theirs = (in_new_process(measure, backend) / 2**20 for backend in ("tpu", "eager"))
+        yield f"Resident memory after {job}", f"{ours:+.1f} MiB", f'{theirs:+.1f} MiB (`backend="eager"`)'
+
+
+PARTS = {"resnet50": resnet_rows, "first": first_rows, "memory": memory_rows}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("images", type=Path)
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
+    parser.add_argument("--threads", type=int, default=torch.get_num_threads())
+    options = parser.parse_args()
+    torch.set_num_threads(options.threads)
+    print(f"{cpu_name()}, {options.threads} threads, torch {torch.__version__}\n")
+    print("| Job | Ours | Peer |\n|---|---|---|")
+    with tempfile.TemporaryDirectory() as folder:
+        for name in options.only:
+            for row in PARTS[name](options, Path(folder)):
+                print(f"| {' | '.join(row)} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
