@@ -318,6 +318,22 @@ def test_integer_and_boolean_inputs_stay_exact(precision):
     assert_near(got[1:], want[1:], 0)
 
 
+@pytest.mark.parametrize(
+    "mix",
+    [
+        lambda y, n: y + n,
+        lambda y, n: y * (n / 4).tanh(),
+        lambda y, n: torch.cat([y, n]),
+        lambda y, n: torch.maximum(y, n) + n.sum(0, dtype=torch.float32) / 8,
+        lambda y, n: torch.where(n > 2, y, n).sigmoid(),
+    ],
+)
+def test_integers_in_float_arithmetic_are_calibrated_like_any_other_tensor(mix):
+    model = Model(lambda m, x, n: m.last(mix(m.first(x), n)), first=nn.Linear(4, 4), last=nn.Linear(4, 4))
+    inputs = torch.randn(8, 4), torch.randint(-2, 6, (8, 4))
+    assert_near(on_device(model, *inputs)(*inputs), model(*inputs), 0.03)
+
+
 def test_an_integer_too_large_for_the_device_is_an_error():
     with pytest.raises(TpuError, match="input_0"):
         tpu(Model(lambda m, ids: ids + 1))(torch.tensor([1, 2**40]))

@@ -8,6 +8,7 @@ import torch
 
 from torch_tpu.backend.pipeline import HostOp
 from torch_tpu.backend.site import Site, Variant
+from torch_tpu.frontend.tracer import is_dense
 
 _MAX_DEPTH = 16
 
@@ -44,18 +45,20 @@ def tensors_in(value: Any, path: str = "", depth: int = 0) -> Iterator[tuple[str
 
 
 def _storages(value: Any) -> set[int]:
-    return {x.untyped_storage().data_ptr() for _, x in tensors_in(value) if x.is_floating_point() and x.numel() > 1}
+    return {x.untyped_storage().data_ptr() if is_dense(x) else id(x) for _, x in tensors_in(value) if x.numel()}
 
 
-def eager_code(given: Any, visits: Sequence[Visit], result: Any, weights: Sequence[torch.Tensor]) -> list[HostOp]:
-    """A note for each float tensor that neither came in nor came out of a graph."""
-    known, found, reason = _storages([given, weights]), [], None
-    for index, (site, _, args, results, _) in enumerate(visits):
-        if index and not known.issuperset(_storages([args[position] for position in site.inputs])):
+def eager_code(given: Any, visits: Sequence[Visit], result: Any, held: Sequence[torch.Tensor]) -> list[HostOp]:
+    """A note for each place with a tensor that was not `given`, is not `held` by the model, and came from no graph."""
+    known, found, reason = _storages([given, held]), [], None
+    for site, _, args, results, _ in visits:
+        # Attributes and closures were there before the call, unless an earlier graph has run.
+        read = [position for position in site.inputs if reason or site.segment.sources[position].local]
+        if not known.issuperset(_storages([args[position] for position in read])):
             found.append(reason)
         known |= _storages([args, results])
         reason = site.segment.break_reason
-    if not known.issuperset(_storages(result)):
+    if not known.issuperset(_storages(result)) or not (visits or any(tensors_in(result))):
         found.append(reason)
     skipped = (
         "Dynamo skipped a function, as it does for a graph break inside a loop; TORCH_LOGS=graph_breaks shows where"

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from torch_tpu.backend.segment import Captured
-from torch_tpu.frontend.tracer import Result, widened
+from torch_tpu.frontend.tracer import Result, View, widened
 from torch_tpu.ir.errors import TpuError
 
 Runner = Callable[[Sequence[torch.Tensor]], list[torch.Tensor]]
@@ -23,8 +23,8 @@ class _NoBackward(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, *gradients: torch.Tensor) -> Any:
         raise TpuError(
-            "A backward pass reached a model that ran on the device in eval mode, which computes no gradients. "
-            "Call model.train() before the forward pass, or detach its output."
+            "A backward pass reached a result of the device, which computes no gradients. Call model.train() before the "
+            "forward pass, or detach the result. Leave a function with no modules, such as a loss, uncompiled."
         )
 
 
@@ -46,31 +46,47 @@ def _span(x: torch.Tensor) -> tuple[int, int]:
 def run_captured(captured: Captured, runner: Runner, args: Sequence[Any]) -> list[Any]:
     trace = captured.trace
     values = runner([widened(args[position]) for position in trace.positions])
-    results = list(map(_as_in_eager, values, trace.results))
-    for position, value in zip(trace.mutated, values[len(results) :], strict=False):
-        args[position].detach().copy_(value)
-    bases: dict[int, torch.Tensor] = {}
-    for want in trace.results:
-        if want.view and want.view.position is None and want.view.base not in bases:
-            value = values[want.view.base]
-            bases[want.view.base] = torch.empty_strided(
-                value.shape, want.view.layout, dtype=want.dtype, device=want.device
-            ).copy_(value)
-    if torch.is_grad_enabled() and (sources := _gradient_sources(args, trace.positions)):
-        guarded = _NoBackward.apply([*results, *bases.values()], *sources)
-        results, bases = list(guarded[: len(results)]), dict(zip(bases, guarded[len(results) :], strict=True))
-    for index, (*_, view) in enumerate(trace.results):
-        if view:
-            base = bases[view.base] if view.position is None else args[view.position]
-            whole = (base.shape, base.stride(), 0) == (view.shape, view.strides, view.offset)
-            results[index] = (
-                base if whole else base.as_strided(view.shape, view.strides, base.storage_offset() + view.offset)
-            )
+    count = len(trace.results)
+    values[:count] = map(_as_in_eager, values, trace.results)
+    tracked = captured.tracked
+    if len(values) > count + len(trace.mutated):
+        tracked = _lay_out_bases(captured, values)
+    if tracked:
+        with torch.enable_grad():
+            guarded = _NoBackward.apply([values[place] for place in tracked], *_gradient_sources(args, trace.positions))
+        for place, y in zip(tracked, guarded, strict=True):
+            values[place] = y
+    for position, value in zip(trace.mutated, values[count:], strict=False):
+        (args[position] if value.requires_grad else args[position].detach()).copy_(value)
+    results = [
+        _view(want.view, values, args) if want.view else y for y, want in zip(values, trace.results, strict=False)
+    ]
     for position, value in captured.plain.items():
         results.insert(position, value)
     if captured.grad_mode is not None:
         torch.set_grad_enabled(captured.grad_mode)
     return results
+
+
+def _lay_out_bases(captured: Captured, values: list[torch.Tensor]) -> tuple[int, ...]:
+    """Gives the tensors that several results view eager's layout. Returns the places of all that need gradients."""
+    tracked, done = dict.fromkeys(captured.tracked), set()
+    for place, (dtype, device, _, view) in enumerate(captured.trace.results):
+        if view and view.position is None:
+            if view.base not in done:
+                done.add(view.base)
+                base = torch.empty_strided(values[view.base].shape, view.layout, dtype=dtype, device=device)
+                values[view.base] = base.copy_(values[view.base])
+            if place in tracked:
+                tracked[view.base] = None
+    return tuple(tracked)
+
+
+def _view(view: View, values: Sequence[torch.Tensor], args: Sequence[Any]) -> torch.Tensor:
+    base = values[view.base] if view.position is None else args[view.position]
+    if (base.shape, base.stride(), 0) == (view.shape, view.strides, view.offset):
+        return base
+    return base.as_strided(view.shape, view.strides, base.storage_offset() + view.offset)
 
 
 def _as_in_eager(y: torch.Tensor, want: Result) -> torch.Tensor:

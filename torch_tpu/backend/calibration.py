@@ -39,7 +39,9 @@ def _calibrating(session: Session, method: str, distributed: bool) -> Iterator[C
             raise TpuError(
                 "Calibration saw no batch, so the previous calibration, if any, stands. Call the compiled model inside the block."
             )
-        return Contents.of(collector.observations, method, session.names().structure(), session.check_weights())
+        digest = session.check_weights()
+        names = session.names() if digest else collector.names or session.names()
+        return Contents.of(collector.observations, method, names.structure(), digest or names.digest())
 
     with session.lock:
         if session.collector:

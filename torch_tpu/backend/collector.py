@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import fx
 
+from torch_tpu.backend.names import ModelNames
 from torch_tpu.frontend.graph import Layer, run
 from torch_tpu.ir.errors import TpuError
 from torch_tpu.quant.observer import Observation, observe
@@ -18,6 +19,7 @@ class Collector:
     def __init__(self) -> None:
         self.observations: dict[str, Observation] = {}
         self.batches = 0
+        self.names: ModelNames | None = None  # of the model that ran, which a function may have been passed
         self.failure: TpuError | None = None
         self.lock = threading.Lock()
 

@@ -6,9 +6,11 @@ state, so models that are built alike share them, and dropping a model frees all
 """
 
 import functools
+import math
+import operator
 import re
 import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from types import CodeType
 from typing import Any, NamedTuple
@@ -16,6 +18,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 from torch._dynamo import config, eval_frame, external_utils
+from torch._dynamo.source import GlobalSource, LocalSource
 
 from torch_tpu.ir.errors import TpuError
 
@@ -188,20 +191,51 @@ def _parts(source: str) -> tuple[str, ...]:
     )
 
 
+def lift_attributes(module: fx.GraphModule) -> tuple[fx.GraphModule, tuple[torch.Tensor, ...]]:
+    """The graph with last arguments for the tensors that Dynamo put inside it, as it does an optimiser's, and those."""
+    values = {node: operator.attrgetter(node.target)(module) for node in module.graph.find_nodes(op="get_attr")}
+    lifted = {node: value for node, value in values.items() if isinstance(value, torch.Tensor)}
+    if not lifted:
+        return module, ()
+    graph, copies = fx.Graph(), dict[fx.Node, Any]()  # Dynamo goes on reading its own graph
+    for node in (*module.graph.find_nodes(op="placeholder"), *lifted):
+        copies[node] = graph.placeholder(node.name)
+        copies[node].meta.update(node.meta)
+        copies[node]._dynamo_source = getattr(node, "_dynamo_source", None) or GlobalSource(str(node.target))
+    graph.output(graph.graph_copy(module.graph, copies))
+    copy = fx.GraphModule(module, graph)
+    copy.compile_subgraph_reason = module.compile_subgraph_reason
+    return copy, tuple(lifted.values())
+
+
 class Argument(NamedTuple):
-    """Where an argument of a graph comes from. It is `held` if that is a module's state or a global."""
+    """Where an argument of a graph comes from: `held` by a module or a global, or `local` to the traced frame."""
 
     parts: tuple[str, ...]
     held: bool
+    local: bool
 
 
 def arguments_of(module: fx.GraphModule) -> list[Argument]:
-    sources = (getattr(node, "_dynamo_source", None) for node in module.graph.find_nodes(op="placeholder"))
-    names = [source.name if source else "" for source in sources]
-    return [
-        Argument(_parts(name), name.startswith("G[") or "._buffers[" in name or "._parameters[" in name)
-        for name in names
-    ]
+    found = []
+    for node in module.graph.find_nodes(op="placeholder"):
+        source = getattr(node, "_dynamo_source", None)
+        name = source.name if source else ""
+        held = name.startswith("G[") or "._buffers[" in name or "._parameters[" in name
+        found.append(Argument(_parts(name), held, type(source) is LocalSource and not source.is_derefed_cell_contents))
+    return found
+
+
+def gradients_of(module: fx.GraphModule) -> tuple[frozenset[int], frozenset[int]]:
+    """The places of the results that autograd tracks in eager, and of the arguments that it tracks and may write to."""
+    results, arguments = (
+        [node.meta.get("example_value") if isinstance(node, fx.Node) else None for node in nodes]
+        for nodes in (module.graph.output_node().args[0], module.graph.find_nodes(op="placeholder"))
+    )
+    return (
+        frozenset(place for place, y in enumerate(results) if isinstance(y, torch.Tensor) and y.requires_grad),
+        frozenset(place for place, x in enumerate(arguments) if isinstance(x, torch.Tensor) and not x.is_leaf),
+    )
 
 
 def module_parts(node: fx.Node) -> tuple[str, ...]:
@@ -223,8 +257,19 @@ def break_reason(module: fx.GraphModule) -> str | None:
     return f"{reason.reason.strip().splitlines()[0]}{place}"
 
 
-def expected_size(node: fx.Node) -> int:
-    """How many elements the node's result had when Dynamo traced it."""
-    value = node.meta.get("example_value")
-    size = value.numel() if isinstance(value, torch.Tensor) else 0
-    return size if isinstance(size, int) else 0
+def largest_result(module: fx.GraphModule, args: Sequence[Any]) -> tuple[int, fx.Node | None]:
+    """The most elements that a node's result has for these arguments, and that node. Nothing is run."""
+    examples = (node.meta.get("example_value") for node in module.graph.find_nodes(op="placeholder"))
+    given = {x.node.expr: size for x, size in zip(examples, args, strict=True) if isinstance(x, torch.SymInt)}
+
+    @functools.cache
+    def resolved(size: Any) -> int:
+        value = size.xreplace(given)
+        return int(value) if isinstance(value, int) or value.is_number else 0
+
+    def elements(node: fx.Node) -> int:
+        y = node.meta.get("example_value")
+        shape = y.shape if isinstance(y, torch.Tensor) and not y.is_nested else (0,)
+        return math.prod(size if isinstance(size, int) else resolved(size.node.expr) for size in shape)
+
+    return max(((elements(node), node) for node in module.graph.nodes), key=lambda pair: pair[0], default=(0, None))

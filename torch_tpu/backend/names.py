@@ -17,6 +17,9 @@ from torch import fx, nn
 
 from torch_tpu.backend import dynamo
 from torch_tpu.frontend.naming import Place
+from torch_tpu.frontend.tracer import is_dense
+from torch_tpu.ir.errors import TpuError
+from torch_tpu.ir.graph import MAX_OPS
 
 _WRAPPERS = ("module", "_orig_mod")  # DistributedDataParallel, EMA models and torch.compile hold a model under these
 _TORCH = os.path.dirname(torch.__file__) + os.sep
@@ -36,6 +39,14 @@ def _inner(model: nn.Module) -> nn.Module:
     while len(model._modules) == 1 and (name := next(iter(model._modules))) in _WRAPPERS:
         model = model._modules[name] or nn.Identity()
     return model
+
+
+def check_size(model: nn.Module) -> None:
+    """Refuses a model that is plainly past the limit before Dynamo spends minutes on it."""
+    if next(itertools.islice(model.named_modules(remove_duplicate=False), MAX_OPS, None), None):
+        raise TpuError(
+            f"The model has over {MAX_OPS:,} modules, the limit for the ops of one graph. Compile it in parts."
+        )
 
 
 def reachable(fn: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
@@ -85,6 +96,7 @@ class ModelNames:
         models = {name: _inner(root) for name, root in roots.items() if isinstance(root, nn.Module)}
         self.modules: dict[str, nn.Module] = {}
         self.tensors: dict[int, list[str]] = defaultdict(list)
+        self.held: list[torch.Tensor] = []
         for variable, model in models.items():
             for path, module in model.named_modules(prefix=variable if len(models) > 1 else "", remove_duplicate=False):
                 self.modules[unwrapped(path)] = module
@@ -92,9 +104,11 @@ class ModelNames:
             for name, x in (*module._parameters.items(), *module._buffers.items(), *vars(module).items()):
                 if isinstance(x, torch.Tensor):
                     self.tensors[id(x)].append(f"{path}.{name}".lstrip("."))
+                    self.held.append(x)
         for name, root in roots.items():
             if isinstance(root, torch.Tensor):
                 self.tensors[id(root)].append(name)
+                self.held.append(root)
 
     def label(self, path: str) -> str:
         """An imported model's layers keep the names that its file gave them."""
@@ -116,7 +130,9 @@ class ModelNames:
 
     def digest(self) -> str:
         """A digest of every float weight; empty if there are none."""
-        weights = sorted(((name, x) for name, x in self._state() if x.is_floating_point()), key=lambda pair: pair[0])
+        weights = sorted(
+            ((name, x) for name, x in self._state() if x.is_floating_point() and is_dense(x)), key=lambda pair: pair[0]
+        )
         digest = hashlib.sha256()
         for _, x in weights:
             digest.update(x.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy())

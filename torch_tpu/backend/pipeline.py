@@ -22,7 +22,9 @@ from torch_tpu.fx_passes.fuse_activations import fuse_activations
 from torch_tpu.fx_passes.fuse_masks import fuse_masks
 from torch_tpu.fx_passes.fuse_norms import fuse_norms
 from torch_tpu.fx_passes.fuse_pointwise import fuse_pointwise
+from torch_tpu.fx_passes.keep_angles import keep_angles
 from torch_tpu.fx_passes.partition import Stage, partition
+from torch_tpu.fx_passes.promote_integers import promote_integers
 from torch_tpu.ir.errors import TpuError
 from torch_tpu.ir.graph import Graph
 from torch_tpu.ir.verify import verify_graph
@@ -54,6 +56,7 @@ def simplify(traced: fx.Graph, for_integers: bool) -> fx.Graph:
     graph, for_integers = duplicate(traced), for_integers or is_trained(traced)
     for part in with_bodies(graph):
         fold_constants(part)
+        promote_integers(part)
         find_linears(part)
         fuse_norms(part)
         if for_integers:
@@ -64,6 +67,7 @@ def simplify(traced: fx.Graph, for_integers: bool) -> fx.Graph:
         if for_integers:
             clamp_tables(part)
             centre_scores(part)
+            keep_angles(part)
         float_graph.remove_dead(part)
     return graph
 

@@ -12,7 +12,7 @@ from torch_tpu.backend import dynamo
 from torch_tpu.backend.names import Locator, ModelNames
 from torch_tpu.frontend.graph import inputs_of, layer_of
 from torch_tpu.frontend.naming import Namer
-from torch_tpu.frontend.tracer import Trace, Tracer, Untraceable
+from torch_tpu.frontend.tracer import Trace, Tracer, Untraceable, is_dense
 from torch_tpu.ir.errors import TpuError
 from torch_tpu.ir.graph import MAX_OPS
 from torch_tpu.ir.tensors import MAX_ELEMENTS
@@ -22,12 +22,16 @@ Counts = Counter[tuple[str, str]]
 
 
 class Captured(NamedTuple):
-    """`plain` holds the results that are not tensors, by position. `counts` go on to the call's next graph."""
+    """`plain` holds the results that are not tensors, by position. `counts` go on to the call's next graph.
+
+    `tracked` are the places, among the graph's outputs, of those that need gradients in eager.
+    """
 
     trace: Trace
     plain: dict[int, Any]
     counts: Counts
     grad_mode: bool | None
+    tracked: tuple[int, ...]
 
 
 class Segment:
@@ -35,6 +39,7 @@ class Segment:
         self.module = module
         self.sources = dynamo.arguments_of(module)
         self.break_reason = dynamo.break_reason(module)
+        self.tracked_results, self.tracked_arguments = dynamo.gradients_of(module)
 
     def capture(self, args: Sequence[Any], weights: Mapping[int, str], names: ModelNames, counts: Counts) -> Captured:
         locator = Locator(names, self.module, self.sources, args)
@@ -55,7 +60,11 @@ class Segment:
         for position, node in zip(trace.positions, inputs_of(trace.graph), strict=True):
             if name := names.ports.get(id(args[position])):
                 node.meta["layer"] = replace(layer_of(node), name=name)
-        return Captured(trace, plain, tracer.namer.counts, interpreter.grad_mode)
+        places = [place for place in range(len(trace.results) + len(plain)) if place not in plain]
+        tracked = [place in self.tracked_results for place in places]
+        tracked += [position in self.tracked_arguments for position in trace.mutated]
+        tracked_places = tuple(place for place, wanted in enumerate(tracked) if wanted)
+        return Captured(trace, plain, tracer.namer.counts, interpreter.grad_mode, tracked_places)
 
     def _check_limits(self, args: Sequence[Any], locator: Locator) -> None:
         nodes = self.module.graph.nodes
@@ -63,13 +72,14 @@ class Segment:
             raise TpuError(
                 f"The model has {len(nodes):,} ops, and the limit for one graph is {MAX_OPS:,}. Compile it in parts."
             )
-        sizes = [("An input", x.numel()) for x in args if isinstance(x, torch.Tensor)]
-        largest = max(nodes, key=dynamo.expected_size)
-        for what, size in (*sizes, (locator.place(largest).path or "A tensor", dynamo.expected_size(largest))):
-            if size > MAX_ELEMENTS:
-                raise TpuError(
-                    f"{what} has {size:,} elements, and the limit is {MAX_ELEMENTS:,}. Use a smaller input or batch."
-                )
+        size, largest = dynamo.largest_result(self.module, args)
+        if largest and size > MAX_ELEMENTS:
+            what = "An input" if largest.op == "placeholder" else locator.place(largest).path or "A tensor"
+            raise TpuError(
+                f"{what} has {size:,} elements, and the limit is {MAX_ELEMENTS:,}. Use a smaller input or batch."
+            )
+        if not all(is_dense(x) for x in args if isinstance(x, torch.Tensor)):
+            raise Untraceable("it reads a meta, sparse, nested or quantised tensor", "the model", "")
 
 
 class _Interpreter(fx.Interpreter):
@@ -85,6 +95,11 @@ class _Interpreter(fx.Interpreter):
         if node.op.startswith("call"):
             self.tracer.namer.place = self.locator.place(node)
         return super().run_node(node)
+
+    def call_module(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self.fetch_attr(target).state_dict():
+            raise Untraceable("Dynamo hides the weights of this module")
+        return super().call_module(target, args, kwargs)
 
     def call_function(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         name = target.name() if isinstance(target, torch._ops.HigherOrderOperator) else None

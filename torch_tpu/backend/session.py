@@ -17,7 +17,7 @@ from torch_tpu.backend.audit import Visit, eager_code, tensors_in
 from torch_tpu.backend.boundary import run_captured, shares_memory
 from torch_tpu.backend.collector import Collector
 from torch_tpu.backend.dumps import dump_stages
-from torch_tpu.backend.names import ModelNames, port_names, reachable, unwrapped
+from torch_tpu.backend.names import ModelNames, check_size, port_names, reachable, unwrapped
 from torch_tpu.backend.options import Settings
 from torch_tpu.backend.pipeline import Compiled, HostOp, compile_graph, simplify
 from torch_tpu.backend.segment import Captured, Counts, Segment
@@ -31,6 +31,7 @@ from torch_tpu.quant.policy import matches
 from torch_tpu.quant.table import CalibrationTable, Contents
 
 CURRENT: ContextVar["Call"] = ContextVar("torch_tpu call")
+MAX_IDLE_SITES = 32  # kept beside those of the latest call; the least recently used go first
 _ALIASED = HostOp(
     "inputs", "an input that is written to shares memory with another, so its whole graph runs on the host"
 )
@@ -45,10 +46,17 @@ def session_of(compiled: Any) -> "Session":
     raise TpuError("This was not compiled for the tpu backend. Pass what torch.compile(model, backend='tpu') returned.")
 
 
+def _is_empty(call: "Call") -> bool:
+    sizes = [x.numel() for _, x in tensors_in([call.args, call.kwargs])]
+    return bool(sizes) and not any(sizes)
+
+
 class Session:
     def __init__(self, settings: Settings, compilation: dynamo.Compilation) -> None:
         self.eager, self.compiled, self.region, compile_module = compilation
         self.root = dynamo.root_of(self.eager)
+        if self.root is not None:
+            check_size(self.root)
         self.lock = threading.RLock()
         self.sites: dict[Hashable, Site] = {}
         self.collector: Collector | None = None
@@ -58,7 +66,7 @@ class Session:
         self._audits: dict[Hashable, list[HostOp]] = {}
         self._digest: str | None = None
         self._layers: set[str] = set()
-        self._dumped = 0
+        self._dumped = self._calls = 0
         # The module of a torch.export program has no modes: its `training` is always true, and `eval` raises.
         self._has_modes = self.root is not None and "eval" not in vars(self.root)
         self.settings = settings
@@ -108,9 +116,11 @@ class Session:
         if self.is_training:
             self.note_training(call)
             return self.eager(*call.args, **call.kwargs)
-        if collector := self.collector:
+        if (collector := self.collector) and not _is_empty(call):
             with collector.lock:
                 collector.batches += 1
+                collector.names = collector.names or self.names(call.args, call.kwargs)
+        self._calls += 1
         token = CURRENT.set(call)
         try:
             if self.trained:
@@ -139,12 +149,7 @@ class Session:
         key = call.trail
         if key not in self._audits or call.fresh:
             names = call.names()
-            weights = [
-                x
-                for module in names.modules.values()
-                for x in (*module._parameters.values(), *module._buffers.values())
-            ]
-            found = eager_code([call.args, call.kwargs], call.visits, result, weights)
+            found = eager_code([call.args, call.kwargs], call.visits, result, names.held)
             self.region.shared &= not found
             self._check_overrides(names)
             self._audits[key] = found
@@ -178,7 +183,7 @@ class Session:
         """The settings, once the table is known to fit the model. Refinements of other weights are dropped."""
         table: Contents | None = self.settings.policy.calibration
         names = self.names(call.args, call.kwargs)
-        if self._digest is None:
+        if self._digest is None or self.root is None:  # a function may be passed another model each time
             self._digest = names.digest()
         if table is None:
             return self.settings
@@ -202,7 +207,17 @@ class Session:
         if site is None:
             passed = {id(x) for _, x in tensors_in([call.args, call.kwargs])}
             site = self.sites.setdefault(call.trail, Site(segment, args, call.names(), passed))
+            self._drop_idle_sites()
+        site.last_call = self._calls
         return site
+
+    def _drop_idle_sites(self) -> None:
+        """Dynamo makes a new graph for each value of a float argument, and each site has its own copy of the weights."""
+        with self.lock:
+            idle = [(site.last_call, key) for key, site in list(self.sites.items()) if 0 < site.last_call < self._calls]
+            for _, key in sorted(idle, key=lambda pair: pair[0])[:-MAX_IDLE_SITES]:
+                self.sites.pop(key, None)
+                self._audits.pop(key, None)
 
     def weights_changed(self) -> None:
         self._digest = None
@@ -255,6 +270,8 @@ class Call:
 
     def run(self, segment: Segment, args: Sequence[Any]) -> Any:
         session = self.session
+        if self.trained:  # gradients may have to flow through the rest of the call
+            return segment.module(*args)
         if session.root is None and not self.visits:
             self.trail = hash(tuple(id(x) for x in self.args if isinstance(x, torch.nn.Module)))
         self.trail = hash((self.trail, segment))

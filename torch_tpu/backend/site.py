@@ -29,11 +29,18 @@ class Variant:
     observed: fx.Graph | None = None
 
 
+def _geometry(x: Any) -> Hashable:
+    if not isinstance(x, torch.Tensor):
+        return repr(x)
+    return (x.shape, x.stride()) if x.layout is torch.strided and not x.is_nested else None
+
+
 class Site:
     """`passed` are the ids of the call's own tensors, which are never weights unless they are parameters."""
 
     def __init__(self, segment: Segment, args: Sequence[Any], names: ModelNames, passed: set[int]) -> None:
         self.segment, self.lock = segment, threading.RLock()
+        self.last_call = 0
         tensors = {position: x for position, x in enumerate(args) if isinstance(x, torch.Tensor)}
         self.weights = {
             position: (names.tensors.get(id(x)) or [".".join(segment.sources[position].parts)])[0]
@@ -74,8 +81,8 @@ class Site:
         return True
 
     def _key(self, args: Sequence[Any]) -> Hashable:
-        values = (args[position] for position in self.inputs)
-        return tuple((x.shape, x.stride(), x.dtype) if isinstance(x, torch.Tensor) else repr(x) for x in values)
+        """Dynamo's guards fix the dtypes and layouts, and may leave sizes, strides and integers open."""
+        return tuple(_geometry(args[position]) for position in self.inputs)
 
     def variant(self, args: Sequence[Any], names: Callable[[], ModelNames], counts: Counts | None) -> Variant:
         key = self._key(args)

@@ -10,6 +10,8 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
+from torch_tpu.frontend.tracer import is_dense
+
 WHOLE_BYTES = 2**19
 SAMPLES = 61  # a prime, so that samples do not all fall in one column
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -19,6 +21,7 @@ _version = operator.attrgetter("_version")
 class WeightWatch:
     def __init__(self, weights: Sequence[torch.Tensor]) -> None:
         self.weights = list(weights)
+        self._dense = weights = list(filter(is_dense, weights))
         self._versioned = [x for x in weights if not x.is_inference()]
         self._arrays: list[np.ndarray] = []
         self._elsewhere: list[torch.Tensor] = []
@@ -35,7 +38,7 @@ class WeightWatch:
 
     def _read(self) -> tuple[object, ...]:
         return (
-            list(map(torch.Tensor.data_ptr, self.weights)),
+            list(map(torch.Tensor.data_ptr, self._dense)),
             list(map(_version, self._versioned)),
             list(map(np.ndarray.tobytes, self._arrays)),
             self._elsewhere

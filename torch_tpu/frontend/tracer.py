@@ -73,6 +73,12 @@ class Trace:
     mutated: tuple[int, ...]
 
 
+def is_dense(x: torch.Tensor) -> bool:
+    """Whether the tensor is plain values in memory."""
+    wraps = torch._C._dispatch_keys(x).has(torch._C.DispatchKey.Python)
+    return x.layout is torch.strided and not (x.is_meta or x.is_nested or x.is_quantized or wraps)
+
+
 def widened(x: torch.Tensor) -> torch.Tensor:
     """The tensor as the float graph holds it."""
     return x.detach().to("cpu", torch.float32 if x.dtype in _HALF else x.dtype)
