@@ -15,6 +15,7 @@ from benchmarks import datasets, sequence_models
 from benchmarks.timing import cpu_name, interleaved
 
 TOKENS = 64
+NEW_TOKENS = 8
 
 
 class Case(NamedTuple):
@@ -90,7 +91,7 @@ def minilm(args):
     from huggingface_hub import hf_hub_download
 
     model = torch_tpu.from_onnx(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"))
-    calibration, evaluation, _ = _sentences("sentence-transformers/all-MiniLM-L6-v2", args)
+    calibration, evaluation, _ = _sentences("Xenova/all-MiniLM-L6-v2", args)
     for batch in (*calibration, *evaluation):
         batch["token_type_ids"] = torch.zeros_like(batch["input_ids"])
 
@@ -132,22 +133,26 @@ def narrow_share(programs):
     return narrow / total
 
 
-def generated(model, prompt):
-    """How many of 12 greedy tokens the compiled forward picks as eager does, each from eager's own prefix."""
-    settings = {"max_new_tokens": 12, "do_sample": False, "pad_token_id": model.config.eos_token_id}
-    expected = model.generate(prompt, **settings)
-    model.forward = compiled = torch.compile(model.forward, backend="tpu")
-    return compiled, expected, settings
+def generation(model, table, batch):
+    """Runs `generate` on the compiled forward, with its cache, and scores the tokens that it picks with eager."""
+    prompt, eager = batch["input_ids"][:1, :4], model.forward
+    model.forward = torch.compile(eager, backend="tpu", options={"calibration": table, "fallback": "error"})
+    tokens = model.generate(prompt, max_new_tokens=NEW_TOKENS, pad_token_id=model.config.eos_token_id)
+    del model.forward
+    same = int((model(tokens).logits[:, 3:-1].argmax(-1) == tokens[:, 4:]).sum())
+    return f"; `generate` picks eager's choice for {same} of {tokens.shape[1] - 4} tokens"
 
 
 def measure(name, case):
     model = case.model.eval()
     compiled = torch.compile(model, backend="tpu")
-    with torch_tpu.calibrate(compiled):
+    with torch_tpu.calibrate(compiled) as table:
         for batch in case.calibration:
             compiled(**batch)
     result = case.judge(*([case.read(batch, run(**batch)) for batch in case.evaluation] for run in (compiled, model)))
     one = {key: x[:1] for key, x in case.evaluation[0].items()}
+    if getattr(model, "can_generate", bool)():
+        result += generation(model, table, one)
     coverage = torch_tpu.explain(compiled, **one)
     floats = sum(any(x.dtype.is_float for x in op.inputs) for program in coverage.programs for op in program.ops)
     exact = torch_tpu.compare(compiled, **one).bit_exact

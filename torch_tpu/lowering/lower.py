@@ -132,6 +132,7 @@ def _lower_nodes(b: Builder, graph: fx.Graph, inputs: Sequence[Any], refused: di
                 lowered = _lower_node(b, node, results, values)
                 values.update({part: _noted(b, part, lowered[index]) for index, part in results.items()})
                 b.notes.exact.update(op.output for op in b.emitted[first:] if node.meta.get("exact"))
+                b.notes.from_ids.update(op.output for op in b.emitted[first:] if node.meta.get("from_ids"))
             except Unsupported as reason:
                 refused[node] = f"{op_name(node.target).removeprefix('fused_')} {reason}"
                 for part in results.values():

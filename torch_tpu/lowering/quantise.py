@@ -20,6 +20,7 @@ from torch_tpu.quant.float_graph import FloatGraph, Pin
 from torch_tpu.quant.joins import joined_type
 from torch_tpu.quant.multipliers import RatioError, exponent_constants, requant
 from torch_tpu.quant.policy import Policy
+from torch_tpu.quant.refusals import refuse_hopeless_layers
 from torch_tpu.quant.survey import Survey, keeps_channels, takes_channels
 from torch_tpu.quant.weights import IntegerWeight, WeightCache, quantise_weight, trained_weight
 
@@ -40,6 +41,7 @@ def quantise(
     source: FloatGraph, policy: Policy, cache: WeightCache | None = None, integer_outputs: bool = False
 ) -> Quantised:
     survey = Survey(source, policy)
+    refuse_hopeless_layers(survey)
     rewriter = _Rewriter(survey, Assignment(source.graph, survey, integer_outputs), cache or WeightCache())
     inputs = [rewriter.port_type(port.tensor) for port in source.graph.inputs]
     graph = rewriter.graph(source.graph, inputs, lambda _, y: rewriter.exported(y))

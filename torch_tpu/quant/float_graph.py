@@ -41,6 +41,7 @@ class Notes:
     channel_keys: dict[Tensor, str] = field(default_factory=dict)  # whose channel statistics run along the last axis
     weight_steps: dict[Tensor, np.ndarray] = field(default_factory=dict)  # of trained weights, for each output
     exact: set[Tensor] = field(default_factory=set)  # computed in f32 where the target can
+    from_ids: set[Tensor] = field(default_factory=set)  # exact sinusoids, which may have been constants in calibration
 
 
 @dataclass(frozen=True)

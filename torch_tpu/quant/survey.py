@@ -10,6 +10,7 @@ from torch_tpu.ir.graph import Scan
 from torch_tpu.ir.tensors import BOOL, Tensor, TensorType
 from torch_tpu.quant.bounds import Interval, float_inputs, interval_of, passes_values, unsaturated, worst_case
 from torch_tpu.quant.float_graph import FloatGraph, Pin
+from torch_tpu.quant.loops import find_entries, recurrent_ops
 from torch_tpu.quant.observer import Channels
 from torch_tpu.quant.policy import FLOATS, Policy
 from torch_tpu.quant.scales import magnitude_of, real_range
@@ -37,6 +38,8 @@ class Survey:
         self.precision: dict[ops.Op, str] = {}
         scans = [op for op in self.ops if isinstance(op, Scan)]
         self._recurrent = {op for scan in scans for op in (scan, *scan.body.ops)}
+        self._recurrent |= recurrent_ops(source.graph.ops, self.notes.layers)
+        self._found = find_entries(policy.calibration, self.notes.origins) if policy.calibration else {}
         for graph in (source.graph, *(scan.body for scan in scans)):
             for port in graph.inputs:
                 self._look_up(port.tensor)
@@ -75,15 +78,18 @@ class Survey:
 
     def derived(self, x: Tensor) -> bool:
         """Whether the tensor's range comes from its inputs' ranges, because calibration has no name for it."""
+        return x not in self.entries and not self._needs_entry(x) and math.isfinite(self.magnitude(x))
+
+    def _needs_entry(self, x: Tensor) -> bool:
         origin = self.notes.origins.get(x)
-        return x not in self.entries and not (origin and origin.required) and math.isfinite(self.magnitude(x))
+        return origin is not None and origin.required and x not in self.notes.from_ids
 
     def magnitude(self, x: Tensor) -> float:
         return magnitude_of(*interval_of(x, self.intervals))
 
     def channels(self, x: Tensor) -> Channels | None:
-        table = self.policy.calibration
-        entry = table and table.entries.get(self.notes.channel_keys.get(x, ""))
+        table, key, origin = self.policy.calibration, self.notes.channel_keys.get(x, ""), self.notes.origins.get(x)
+        entry = self._found.get(x) if origin and origin.layer.key == key else table and table.entries.get(key)
         channels = entry.seen.channels if entry else None
         if channels and len(channels.total) != x.shape[-1]:
             raise TpuError(
@@ -93,15 +99,10 @@ class Survey:
         return channels
 
     def _look_up(self, x: Tensor) -> None:
-        origin, table = self.notes.origins.get(x), self.policy.calibration
-        entry = table.entries.get(origin.layer.key) if origin and table else None
-        if (
-            origin
-            and entry
-            and (not origin.layer.site or not entry.seen.sites or origin.layer.site in entry.seen.sites)
-        ):
+        if entry := self._found.get(x):
             self.entries[x] = entry
-            self.intervals[x] = entry.seen.minimum, entry.seen.maximum
+            if x not in self.notes.from_ids:
+                self.intervals[x] = entry.seen.minimum, entry.seen.maximum
 
     def _visit(self, op: ops.Op) -> None:
         for x in dict.fromkeys(op.inputs):
@@ -120,11 +121,14 @@ class Survey:
             self.pinned[y] = op.type
         elif passes_values(op) and (kind := self._shared_pin(op, values)):
             self.pinned[y] = kind
-        origin = self.notes.origins.get(y)
+        if y in self.notes.from_ids and magnitude_of(*(bounds := worst_case(op, self.intervals))) <= _FINE_ENOUGH:
+            self.entries.pop(y, None)  # these bounds hold at every position
+            self.intervals[y] = bounds
+            return
         if y not in self.entries and passes_values(op) and len(values) == len(float_inputs(op)) == 1:
             if values[0] in self.entries:
                 self.entries[y] = self.entries[values[0]]
-        elif y not in self.entries and carried is None and origin and origin.required:
+        elif y not in self.entries and carried is None and self._needs_entry(y):
             return
         if carried is not None or y not in self.intervals:
             self.intervals[y] = worst_case(op, self.intervals)
