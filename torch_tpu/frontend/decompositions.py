@@ -1,6 +1,7 @@
 """Spells ATen ops with the few that have lowering rules.
 
 A decomposition takes the tracer, then the op's arguments in schema order. It may decline with NotImplemented.
+Its docstring, if it has one, is its entry in the list of supported ops.
 """
 
 import itertools
@@ -67,6 +68,7 @@ def _static_check(t: "Tracer", *_: Any) -> None:
 
 @decomposes(aten.dropout, aten.dropout_, aten.feature_dropout, aten.feature_dropout_, aten.alpha_dropout)
 def _dropout(t: "Tracer", x: Tensor, p: float, train: bool) -> Tensor:
+    """In eval mode."""
     if train and p > 0:
         t.refuse_training()
     return x
@@ -134,6 +136,7 @@ def _roll(t: "Tracer", x: Tensor, shifts: Sequence[int], dims: Sequence[int]) ->
 
 @decomposes(aten.pad.default)
 def _pad(t: "Tracer", x: Tensor, pad: Sequence[int], mode: str, value: float | None) -> Any:
+    """Constant, reflect, replicate and circular."""
     if mode == "constant":
         return NotImplemented
     for axis, (before, after) in enumerate(zip(pad[::2], pad[1::2], strict=True)):
@@ -168,7 +171,7 @@ def _pixel_unshuffle(t: "Tracer", x: Tensor, factor: int) -> Tensor:
 
 @decomposes(aten.index.Tensor)
 def _index(t: "Tracer", x: Tensor, indices: Sequence[Tensor | None]) -> Any:
-    """Constant indices on neighbouring axes select from those axes, flattened."""
+    """With constant indices on neighbouring axes."""
     used = [axis for axis, index in enumerate(indices) if index is not None]
     if t.is_constant(x, indices) or not x.numel():
         return NotImplemented
@@ -184,6 +187,7 @@ def _index(t: "Tracer", x: Tensor, indices: Sequence[Tensor | None]) -> Any:
 
 @decomposes(aten.gather.default)
 def _gather(t: "Tracer", x: Tensor, dim: int, index: Tensor, _: bool) -> Any:
+    """With constant indices."""
     if t.is_constant(x) or not t.is_constant(index):
         return NotImplemented
     flat = torch.arange(x.numel(), device=x.device).view(x.shape).gather(dim, index)
@@ -291,6 +295,7 @@ def _std(t: "Tracer", x: Tensor, dim: Any, correction: float | None, keepdim: bo
 
 @decomposes(aten.linalg_vector_norm.default)
 def _vector_norm(t: "Tracer", x: Tensor, order: float, dim: Any, keepdim: bool, dtype: Any) -> Any:
+    """Orders 1, 2 and infinity."""
     if dtype not in (None, x.dtype) or order not in (1, 2, math.inf) or not x.is_floating_point():
         return NotImplemented
     if order == math.inf:
@@ -305,6 +310,7 @@ def _vector_norm(t: "Tracer", x: Tensor, order: float, dim: Any, keepdim: bool, 
 def _batch_norm(
     t: "Tracer", x: Tensor, weight: Any, bias: Any, mean: Any, var: Any, training: bool, _: float, eps: float, *__: Any
 ) -> Any:
+    """In eval mode. It folds into the layer before it where nothing else reads that, and stands alone otherwise."""
     if training and mean is not None:
         t.refuse_training()
     if training:
@@ -386,6 +392,7 @@ def _log_softmax(t: "Tracer", x: Tensor, dim: int, _: bool) -> Tensor:
 def _attention(
     t: "Tracer", q: Tensor, k: Tensor, v: Tensor, mask: Any, dropout: float, causal: bool, scale: Any, grouped: bool
 ) -> Tensor:
+    """Boolean and added masks, `is_causal`, `scale` and `enable_gqa`."""
     if dropout > 0:
         t.refuse_training()
     with t.scope("attention"):

@@ -44,19 +44,19 @@ def _sum(b: Builder, x: Operand, y: Operand, factor: float) -> Value:
 
 @rule(aten.add)
 def add(b: Builder, x: Operand, *, other: Operand, alpha: float) -> Value:
-    """Floats, and 32- or 64-bit integers; alpha rides in the second multiplier."""
+    """Floats, and 32- or 64-bit integers; any `alpha`."""
     return _sum(b, x, other, alpha)
 
 
 @rule(aten.sub)
 def sub(b: Builder, x: Operand, *, other: Operand, alpha: float) -> Value:
-    """As add."""
+    """Floats, and 32- or 64-bit integers; any `alpha`."""
     return _sum(b, x, other, -alpha)
 
 
 @rule(aten.rsub)
 def rsub(b: Builder, x: Operand, *, other: Operand, alpha: float) -> Value:
-    """As add."""
+    """Floats, and 32- or 64-bit integers; any `alpha`."""
     return _sum(b, other, x, -alpha)
 
 

@@ -64,14 +64,10 @@ def _extreme(op: Any, mode: str) -> None:
         return b.reshape(reduce(b, x, mode, _axes(x, dim)), b.shape)
 
 
-for _name, _mode in (
-    ("amax", "max"),
-    ("amin", "min"),
-    ("any", "max"),
-    ("all", "min"),
-    *zip(*[("argmax", "argmin")] * 2, strict=True),
-):
+for _name, _mode in {"amax": "max", "amin": "min", "any": "max", "all": "min"}.items():
     _extreme(getattr(aten, _name), _mode)
+for _name in ("argmax", "argmin"):
+    _extreme(getattr(aten, _name), _name)
 
 
 @rule(composites.softmax)
