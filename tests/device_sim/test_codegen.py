@@ -89,9 +89,9 @@ assert "torch" not in sys.modules
 """
 
 
-def run_with_cache(folder):
+def run_with_cache(folder, script=SCRIPT):
     environment = {**os.environ, "XDG_CACHE_HOME": str(folder)}
-    done = subprocess.run([sys.executable, "-c", SCRIPT], env=environment, capture_output=True, text=True, timeout=60)
+    done = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True, timeout=60)
     assert done.returncode == 0, done.stderr
     return done.stdout.split()
 
@@ -108,6 +108,34 @@ def test_a_later_process_loads_the_cache_and_replaces_a_damaged_file(tmp_path):
 def test_a_cache_that_cannot_be_written_only_costs_time(tmp_path):
     (tmp_path / "file").touch()
     assert run_with_cache(tmp_path / "file") == ["compiled", "42"]
+
+
+SCATTERED = """
+import ctypes, mmap
+from torch_tpu.device_sim.codegen import isa, jit
+from torch_tpu.device_sim.codegen.values import F32, I64
+
+def scaled(k, factor):
+    k.fault.set(k.call("powf", F32, k.arguments[0].to(F32) * (factor + 0.5), k.arguments[1].to(F32)).to(I64))
+
+def run(factor):
+    return ctypes.CFUNCTYPE(*[ctypes.c_int64] * 3)(jit.kernel(scaled, isa.choose(None), factor))(2, 2)
+
+def reserve(nbytes):
+    return mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE, prot=0)
+
+run(0)
+kept = [reserve(mmap.PAGESIZE) for _ in range(20_000)]
+for _ in range(12):
+    kept += [reserve(3 * 2**30), *(reserve(mmap.PAGESIZE) for _ in range(1000))]
+for page in kept[20_999::1001]:
+    page.close()
+print(*map(run, (1, 2, 3)))
+"""
+
+
+def test_a_kernel_links_when_the_free_pages_lie_gigabytes_apart(tmp_path):
+    assert run_with_cache(tmp_path, SCATTERED) == ["9", "25", "49"]
 
 
 def test_an_edit_of_any_kernel_source_renames_the_cache(tmp_path):

@@ -107,7 +107,8 @@ def _machine(isa: Isa) -> Any:
 @functools.cache
 def _linker() -> Any:
     _initialise()
-    return llvm.create_lljit_compiler()
+    # JITLink maps a kernel's code and constants as one block. The default linker may put them too far apart, and abort.
+    return llvm.create_lljit_compiler(use_jit_link=True)
 
 
 @functools.cache

@@ -12,8 +12,7 @@ from torch_tpu.device_sim.codegen.values import I8, I16, I32, I64, LANES, Value,
 def dot_pairs(k: Builder, total: Value, a: Value, b: Value) -> Value:
     """Adds to each 32-bit lane the products of its two signed halves in `a` and in `b`."""
     if not k.isa.register_bits:
-        a0, a1, b0, b1 = (x.view(I16).pick(range(first, 2 * LANES, 2)).to(I32) for x in (a, b) for first in (0, 1))
-        return total + (a0 * b0 + a1 * b1)
+        return total + (a << 16 >> 16) * (b << 16 >> 16) + (a >> 16) * (b >> 16)
     if k.isa.register_bits == 512:
         return total + k.call("llvm.x86.avx512.pmaddw.d.512", total.type, a.view(I16), b.view(I16))
     half, registers = vector(I32, LANES // 2), (range(LANES // 2), range(LANES // 2, LANES))
