@@ -33,7 +33,7 @@ def assert_apart(blocks, offsets):
 @pytest.mark.parametrize("seed", range(6))
 def test_the_search_comes_close_to_the_best_where_greedy_does_not(seed):
     blocks = jigsaw(seed)
-    offsets = allocate(blocks, steps=60_000)
+    offsets = allocate(blocks)
     assert_apart(blocks, offsets)
     assert peak(blocks) == CAPACITY <= height(blocks, offsets) <= 1.05 * CAPACITY
     assert height(blocks, largest_first(blocks)) > 1.1 * CAPACITY

@@ -13,6 +13,8 @@ from torch_tpu.lowering.planning.regions import Buffer, Room
 from torch_tpu.lowering.planning.tasks import Job, stretch_over_loops
 from torch_tpu.lowering.planning.timing import Clock
 
+MOST_AHEAD = 128  # moments at which a buffer opens: a load is planned no earlier, which keeps planning time linear
+
 Lives = dict[Buffer, list[int]]
 
 
@@ -108,7 +110,7 @@ def _move_for_prefetch(blocks: list[Block], offsets: list[int], wishes: list[int
     for span, block, offset in zip(spans, blocks, offsets, strict=True):
         taken.add(*span, offset, block.size)
     for index, ((first, last), block) in enumerate(zip(spans, blocks, strict=True)):
-        early = bisect.bisect_left(times, wishes[index])
+        early = max(bisect.bisect_left(times, wishes[index]), first - MOST_AHEAD)
         if early == first:
             continue
         taken.remove(first, last, offsets[index], block.size)

@@ -119,27 +119,39 @@ def _independent_parts(blocks: Sequence[Block], offsets: list[int]) -> Iterator[
 
 
 def _search(blocks: list[Block], goal: int, steps: int) -> list[int]:
-    """Packs again and again, each time promoting the blocks that stuck out furthest."""
+    """Packs again and again, each time promoting the blocks that stuck out furthest.
+
+    Promotion can go round in circles, so it starts from a fresh order when no tactic has helped.
+    """
     best = largest_first(blocks)
     if height(blocks, best) <= goal:
         return best
     order = sorted(range(len(blocks)), key=lambda i: (blocks[i].first - blocks[i].last, -blocks[i].size))
     best = min(best, _first_fit(blocks, order), key=lambda offsets: height(blocks, offsets))
-    chance, lowest = random.Random(0), height(blocks, best)
+    chance, lowest, hopeful = random.Random(0), height(blocks, best), 0
     rank = {index: place / len(order) for place, index in enumerate(order)}
     for attempt in range(steps // len(blocks)):
         if lowest <= goal or (lowest <= goal * CLOSE and attempt * len(blocks) > QUICK_STEPS):
             break
         promotion, exact_first = TACTICS[attempt // EPOCH % len(TACTICS)]
+        if attempt - hopeful > 2 * EPOCH * len(TACTICS):
+            rank, hopeful = _fresh_ranks(blocks, chance.randrange(1, 5)), attempt
         order.sort(key=rank.__getitem__)
         offsets = _skyline(blocks, order, exact_first)
         tops = [offset + block.size for offset, block in zip(offsets, blocks, strict=True)]
         if max(tops) < lowest:
-            best, lowest = offsets, max(tops)
+            best, lowest, hopeful = offsets, max(tops), attempt
         for index, top in enumerate(tops):
             if 2 * top > goal + lowest:
                 rank[index] -= chance.random() * promotion
     return best
+
+
+def _fresh_ranks(blocks: list[Block], power: int) -> dict[int, float]:
+    """Long lives first, and the more so the greater `power`. Integer keys give every host the same order."""
+    weights = [(last - first + 1) ** (2 * power) * size for first, last, size in blocks]
+    order = sorted(range(len(blocks)), key=lambda index: -weights[index])
+    return {index: place / len(order) for place, index in enumerate(order)}
 
 
 def _skyline(blocks: list[Block], order: list[int], exact_first: bool) -> list[int]:
