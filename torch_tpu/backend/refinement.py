@@ -1,5 +1,6 @@
 """`refine`: walks the float and the quantised model side by side, and rounds each layer's weights on what reaches it."""
 
+import math
 import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -24,14 +25,15 @@ from torch_tpu.ir.errors import TpuError
 from torch_tpu.ir.tensors import DType, Tensor
 from torch_tpu.lowering.quantise import quantise
 from torch_tpu.quant.float_graph import FloatGraph
-from torch_tpu.quant.moments import Moments, patches
+from torch_tpu.quant.moments import Moments, patches, smoothed
 from torch_tpu.quant.multipliers import requant
 from torch_tpu.quant.policy import Policy
 from torch_tpu.quant.rounding import round_weights
+from torch_tpu.quant.survey import Survey
 from torch_tpu.quant.table import CalibrationTable
 from torch_tpu.quant.weights import Refinement, WeightCache, folded_rows, recipe_of
 
-K = dict(shortcut=1.0, rows=32768)
+K = dict(shortcut=1.0, rows=32768, blur=0.0)
 _ROWS = 32768  # output positions sampled for one layer
 _CHUNK = 2**22  # elements of the patches that are gathered at once
 
@@ -55,6 +57,11 @@ def refine(compiled: Any, batches: Any, *, progress: bool | None = None) -> Cali
         lanes = _Lanes(session, Stash(Path(folder)))
         for arguments in bar.track(arguments_of(session, batches), description="Reading batches"):
             lanes.add(quiet_call(session, arguments, tracing=True)[0])
+        if not lanes.all:
+            raise TpuError(
+                "These batches reach no integer weights that refine could round: they are empty, or every convolution "
+                "and linear layer is in float or keeps its trained integers. Use an integer precision, or skip refine."
+            )
         refinements = _refine_all(lanes.all, session.settings.policy.scheme == "power_of_two", bar)
     after = replace(before, refinements=refinements, weights=digest or before.weights)
     session.configure(calibration=after)
@@ -75,6 +82,7 @@ class _Layer(NamedTuple):
     real: ops.Conv
     integer: ops.Conv
     shortcut: _Shortcut | None
+    means: np.ndarray | None  # of the input's channels, in calibration
 
     @property
     def bits(self) -> int:
@@ -86,6 +94,11 @@ class _Layer(NamedTuple):
         scale = self.integer.inputs[0].type.scale
         return 1.0 if isinstance(scale, tuple) else scale
 
+    def by_input(self, values: Any) -> torch.Tensor:
+        """From one value, or one for each channel, to [groups, 1, depth]."""
+        channels = torch.tensor(values, dtype=torch.float32).expand(self.real.inputs[0].shape[-1])
+        return channels.reshape(self.real.groups, 1, -1).repeat(1, 1, math.prod(self.real.kernel))
+
     def weights(self) -> np.ndarray:
         kind = self.integer.inputs[0].type
         return folded_rows(self.real.weight, self.real.groups, np.array(kind.scale) if kind.per_channel else None)
@@ -95,7 +108,9 @@ class _Layer(NamedTuple):
         op, end, before = replace(self.integer, weight=weight), self.real.epilogue, self.integer.epilogue
         assert isinstance(end, Affine) and isinstance(before, Requant)
         factors, shift = np.array(weight.type.scale) * self.unit * end.scale, end.shift + correction * end.scale[0]
-        return replace(op, epilogue=requant(factors, shift, end.clamp, op.term_bounds(), op.output.type, before.rounding))
+        return replace(
+            op, epilogue=requant(factors, shift, end.clamp, op.term_bounds(), op.output.type, before.rounding)
+        )
 
 
 class _Lane:
@@ -110,8 +125,14 @@ class _Lane:
         for op in real:
             for x in op.inputs:
                 readers.setdefault(x, []).append(op)
+        survey = Survey(source, policy)
+
+        def means(op: ops.Op) -> np.ndarray | None:
+            channels = survey.channels(op.inputs[0])
+            return channels.mean if channels else None
+
         self.layers = [
-            _Layer(source.notes.layers[op.output].key, op, twin, _shortcut(op, readers.get(op.output, [])))
+            _Layer(survey.layer(op.output).key, op, twin, _shortcut(op, readers.get(op.output, [])), means(op))
             for op, original in zip(real, source.graph.ops, strict=True)
             if isinstance(op, ops.Conv)
             and isinstance(original, ops.Conv)
@@ -120,9 +141,9 @@ class _Lane:
             and original.weight not in source.notes.weight_steps
         ][::-1]
 
-    def samples(self, weights: torch.Tensor, share: float) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
-        """For a share of the next layer's positions: its inputs in steps, and what its outputs lack on those inputs."""
-        _, real, integer, shortcut = layer = self.layers[-1]
+    def samples(self, weights: torch.Tensor, share: float) -> Iterator[tuple[int, torch.Tensor, torch.Tensor]]:
+        """For a share of the next layer's positions: a fold, the inputs in steps, and what the outputs lack on them."""
+        _, real, integer, shortcut, _ = layer = self.layers[-1]
         self.truth.advance_to(real.output.name)
         self.actual.advance_to(real.output.name)
         kind, positions = integer.inputs[0].type, real.output.size // real.output.shape[-1]
@@ -130,31 +151,40 @@ class _Lane:
             shortcut = None
         random, chunk = np.random.default_rng(0), max(_CHUNK // (real.groups * real.depth), 64)
         inputs = zip(self.truth.read(real.inputs[0]), self.actual.read(integer.inputs[0]), strict=True)
-        steps = torch.tensor(kind.scale).expand(real.inputs[0].shape[-1]).reshape(real.groups, 1, -1)
-        steps = steps.repeat(1, 1, real.depth // steps.shape[-1])
+        cut, rank = _middle(real.output.shape), len(real.kernel)
         for batch, (exact, stored) in enumerate(inputs):
             chosen = np.sort(random.permutation(positions)[: int(np.ceil(share * positions))])
-            missing = shortcut and self._missing(shortcut, batch, chosen) / layer.unit
-            for start in range(0, len(chosen), chunk):
-                rows = chosen[start : start + chunk]
-                seen = patches(real, stored, rows, kind.zero_point)
-                errors = patches(real, exact, rows).div_(steps).sub_(seen) @ weights.mT
-                if missing is not None:
-                    errors += K["shortcut"] * missing[start : start + chunk].view(len(rows), real.groups, -1).transpose(0, 1)
-                if not errors.sum().isfinite():
-                    raise TpuError(f"{real.name}: its input holds NaN or infinity. Drop or repair that batch.")
-                yield seen, errors
+            given = np.subtract(stored, kind.zero_point, dtype=np.float32)
+            lacking = smoothed(exact / np.asarray(kind.scale, np.float32) - given, rank, K["blur"])
+            given = smoothed(given, rank, K["blur"])
+            missing = shortcut and smoothed(self._missing(shortcut, batch), rank, K["blur"]) / layer.unit
+            for half, part in enumerate(np.split(chosen, [np.searchsorted(chosen, cut)])):
+                for start in range(0, len(part), chunk):
+                    rows = part[start : start + chunk]
+                    seen, errors = patches(real, given, rows), patches(real, lacking, rows) @ weights.mT
+                    if missing is not None:
+                        errors += K["shortcut"] * torch.from_numpy(
+                            missing.reshape(positions, real.groups, -1)[rows]
+                        ).transpose(0, 1)
+                    if not errors.sum().isfinite():
+                        raise TpuError(f"{real.name}: its input holds NaN or infinity. Drop or repair that batch.")
+                    yield (batch + half) % 2, seen, errors
 
-    def _missing(self, shortcut: _Shortcut, batch: int, rows: np.ndarray) -> torch.Tensor:
-        name, width = shortcut.tensor.name, shortcut.tensor.shape[-1]
-        exact, stored = (walk.values[name][batch].read().reshape(-1, width)[rows] for walk in (self.truth, self.actual))
-        return torch.from_numpy((exact - reference.dequantise(stored, self.actual.tensors[name].type)) * shortcut.worth)
+    def _missing(self, shortcut: _Shortcut, batch: int) -> np.ndarray:
+        name = shortcut.tensor.name
+        exact, stored = (walk.values[name][batch].read() for walk in (self.truth, self.actual))
+        return (exact - reference.dequantise(stored, self.actual.tensors[name].type)) * shortcut.worth
 
     def pass_layer(self, refinement: Refinement) -> None:
         layer = self.layers.pop()
         if self.layers:
             self.actual.advance_to(layer.real.output.name)
             self.actual.step(layer.with_weights(refinement))
+
+
+def _middle(shape: tuple[int, ...]) -> int:
+    """The position that halves a batch without cutting a sample. Batches of one sample take turns in the folds."""
+    return shape[0] // 2 * math.prod(shape[1:-1])
 
 
 def _sharing_constants(op: ops.Op, cache: WeightCache) -> ops.Op:
@@ -174,7 +204,11 @@ def _shortcut(op: ops.Conv, readers: Sequence[ops.Op]) -> _Shortcut | None:
     own, end, sum_end = add.inputs.index(op.output), op.epilogue, add.epilogue
     assert isinstance(end, Affine) and isinstance(sum_end, Affine)
     other, gain = add.inputs[1 - own], end.scale[0] * sum_end.scale[own]
-    if end.clamp != UNBOUNDED or other.shape != op.output.shape or (np.abs(gain) < np.abs(sum_end.scale[1 - own])).any():
+    if (
+        end.clamp != UNBOUNDED
+        or other.shape != op.output.shape
+        or (np.abs(gain) < np.abs(sum_end.scale[1 - own])).any()
+    ):
         return None
     return _Shortcut(other, sum_end.scale[1 - own] / gain) if gain.all() else None
 
@@ -239,8 +273,9 @@ def _refined(layer: _Layer, lanes: list[_Lane], rows: np.ndarray, recipe: str, d
     positions = sum(lane.truth.batches * lane.layers[-1].real.output.size for lane in lanes) / len(rows)
     moments = Moments(op.groups, op.depth, weights.shape[1])
     for lane in lanes:
-        for inputs, errors in lane.samples(weights, min(K["rows"] / positions, 1)):
-            moments.add(inputs, errors)
-    integers, scales, left = round_weights(weights, moments, layer.bits, dyadic)
+        for sample in lane.samples(weights, min(K["rows"] / positions, 1)):
+            moments.add(*sample)
+    usual = None if layer.means is None else layer.by_input(layer.means / layer.integer.inputs[0].type.scale)
+    integers, scales, left = round_weights(weights, moments, math.prod(op.kernel), usual, layer.bits, dyadic)
     arrays = integers.to(torch.int8).reshape(rows.shape), scales.flatten(), left.flatten() * layer.unit
     return Refinement(recipe, layer.bits, *(x.contiguous().numpy() for x in arrays))

@@ -3,7 +3,8 @@
 import itertools
 import weakref
 from collections import Counter, deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +18,7 @@ from torch_tpu.ir.graph import Graph, Port
 from torch_tpu.ir.target import Target
 from torch_tpu.ir.tensors import DType, Tensor
 from torch_tpu.lowering.planning import plan
+from torch_tpu.quant.float_graph import Pin
 
 MEMORY_BYTES = 2**30  # of tensors held between ops; the rest wait in files
 
@@ -60,7 +62,9 @@ class Walk:
     def __init__(self, inputs: Sequence[Port], steps: Sequence[ops.Op], stash: Stash) -> None:
         self.ports, self.pending, self.stash = inputs, deque(steps), stash
         self.values: dict[str, list[Held]] = {port.tensor.name: [] for port in inputs}
-        self.tensors = {x.name: x for x in (*(port.tensor for port in inputs), *(y for op in steps for y in op.outputs))}
+        self.tensors = {
+            x.name: x for x in (*(port.tensor for port in inputs), *(y for op in steps for y in op.outputs))
+        }
         self.batches = 0
         self._readers = Counter(x.name for op in steps for x in op.inputs)
 
@@ -85,18 +89,30 @@ class Walk:
         op = stand_in or op
         self._readers.subtract(x.name for x in op.inputs)
         inputs = [x for x in dict.fromkeys(op.inputs) if x.data is None]
-        queues = [
-            deque(self.values[x.name] if self._readers[x.name] else self.values.pop(x.name)) for x in inputs
-        ]  # a last reader lets go of each batch as it passes
-        alone = Graph(tuple(map(_port, inputs)), (op,), tuple(map(_port, op.outputs)))
-        device = Device(plan(alone, Target.preset("large")))  # results are the same on every target
+        # A last reader lets go of each batch as it passes.
+        queues = [deque(self.values[x.name] if self._readers[x.name] else self.values.pop(x.name)) for x in inputs]
+        run = _runner(op, inputs)
         results = {y.name: list[Held]() for y in op.outputs if self._readers[y.name]}
         for _ in range(self.batches):
-            arrays = device.run([queue.popleft().read() for queue in queues], threads=torch.get_num_threads())
+            arrays = run([queue.popleft().read() for queue in queues])
             for y, array in zip(op.outputs, arrays, strict=True):
                 if y.name in results:
                     results[y.name].append(self.stash.hold(array))
         self.values.update(results)
+
+
+def _runner(op: ops.Op, inputs: Sequence[Tensor]) -> Callable[[Sequence[np.ndarray]], list[np.ndarray]]:
+    if isinstance(op, Pin):
+        return lambda arrays: [_pinned(op, arrays[0])]
+    alone = Graph(tuple(map(_port, inputs)), (op,), tuple(map(_port, op.outputs)))
+    device = Device(plan(alone, Target.preset("large")))  # results are the same on every target
+    return partial(device.run, threads=torch.get_num_threads())
+
+
+def _pinned(op: Pin, x: np.ndarray) -> np.ndarray:
+    """A trained quantiser in float, which the device has no op for."""
+    kind, scale = op.type, np.asarray(op.type.scale, np.float32)
+    return np.rint(x / scale + op.nudge).clip(kind.qmin - kind.zero_point, kind.qmax - kind.zero_point) * scale
 
 
 def _held_as(x: Tensor) -> str:

@@ -4,7 +4,6 @@ The weights are first fitted by least squares, so that they undo what they can o
 rounded one input at a time, as in GPTQ, with each rounding error made up for by the inputs that are still to come.
 """
 
-import os
 from typing import NamedTuple
 
 import torch
@@ -12,9 +11,10 @@ import torch
 from torch_tpu.quant.moments import Moments
 from torch_tpu.quant.weights import limits_of
 
-K = dict(d0=0.01, d1=0.1, flat=0.5, sweeps=1, refit=1, fit=1.0)
+K = dict(d0=0.01, d1=0.03, a=2.0, a1=1.0, beta=0.5, sweeps=2, fit=1.0, log=0, gain=1.0)
 _CLIPS = torch.linspace(1, 0.3, 15)  # fractions of a row's largest weight
 _NEAR_CLIP = (0.9, 1.0, 1.1, 1.25)  # multiples of the scale that nearest rounding likes best, each tried in full
+_PRIOR_ROWS = 16  # that calibration's means count for, beside the rows seen here
 _STRIP = 64  # inputs rounded between two matrix products
 _MAX_ELEMENTS = 2**24  # of the weights that are rounded side by side
 
@@ -27,35 +27,64 @@ class Rounded(NamedTuple):
     mean_error: torch.Tensor
 
 
-def round_weights(weights: torch.Tensor, moments: Moments, bits: int, dyadic: bool) -> Rounded:
-    """`weights` are [groups, outputs, depth]."""
+def round_weights(
+    weights: torch.Tensor, moments: Moments, taps: int, usual: torch.Tensor | None, bits: int, dyadic: bool
+) -> Rounded:
+    """`weights` are [groups, outputs, depth]. `usual` is the inputs' mean in calibration, [groups, 1, depth]."""
     covariance = moments.covariance()
+    _add_prior(covariance, taps if moments.blocks == 1 else 1, moments.width / moments.count)
     variance = covariance.diagonal(dim1=-2, dim2=-1)
     order = variance.argsort(stable=True).unsqueeze(-2)  # rounding runs backwards, so the loudest inputs go first
     covariance = covariance.take_along_dim(order, -1).take_along_dim(order.mT, -2)
-    factor = _damped_factor(covariance, moments.width / moments.count)
-    explained = moments.error_covariance().take_along_dim(order, -1) / moments.blocks
-    targets = moments.blocked(weights).take_along_dim(order, -1) + K["fit"] * torch.cholesky_solve(explained.mT, factor).mT
+    factor = _factor(covariance)
+    explained = [part.take_along_dim(order, -1) / moments.blocks for part in moments.error_covariances()]
+    targets = moments.blocked(weights).take_along_dim(order, -1) + _fitted_change(explained, factor)
     step = max(_MAX_ELEMENTS // (len(_NEAR_CLIP) * len(weights) * moments.depth), 1)
     parts = [_round_rows(rows, covariance, factor, bits, dyadic) for rows in targets.split(step, 2)]
     integers, scales = (torch.cat(part, 2) for part in zip(*parts, strict=True))
     integers, scales = moments.joined(integers.take_along_dim(order.argsort(), -1)), scales[:, 0]
-    left = moments.error_mean.mT + (weights - integers * scales) @ moments.input_mean.mT
+    trust = moments.count / (moments.count + _PRIOR_ROWS)
+    mean = moments.input_mean if usual is None else usual.lerp(moments.input_mean, trust)
+    left = trust * moments.error_mean.mT + (weights - integers * scales) @ mean.mT
     return Rounded(integers, scales[..., 0], left[..., 0])
 
 
-def _damped_factor(covariance: torch.Tensor, inputs_per_row: float) -> torch.Tensor:
-    """Damps the covariance in place, and gives its Cholesky factor. The fewer the rows, the less they are trusted."""
-    diagonal = covariance.diagonal(dim1=-2, dim2=-1)
-    diagonal.clamp_(min=0)
-    prior = (1 - K["flat"]) * diagonal + K["flat"] * diagonal.mean(-1, keepdim=True) + 1 / 12
-    damping = K["d0"] + K["d1"] * inputs_per_row
-    while True:
-        diagonal += damping * prior
-        factor, failed = torch.linalg.cholesky_ex(covariance)
-        if not failed.any():
-            return factor
+def _fitted_change(explained: list[torch.Tensor], factor: torch.Tensor) -> torch.Tensor:
+    """The least-squares change of the weights, shrunk to the share of its gain on which both folds agree."""
+    first, second = (torch.linalg.solve_triangular(factor, part.mT, upper=False) for part in explained)
+    whole = first + second
+    share = (4 * (first * second).sum() / whole.square().sum()).nan_to_num(0).clamp(0, 1)
+    if K["log"]:
+        print(f"{float(share):.2f}", end=" ")
+    return K["fit"] * share * torch.linalg.solve_triangular(factor.mT, whole, upper=True).mT
+
+
+def _add_prior(covariance: torch.Tensor, taps: int, inputs_per_row: float) -> None:
+    """Adds, in place, what other data is likely to show. The fewer the rows, the more that counts.
+
+    A channel that was quiet here may be loud elsewhere, and will then vary across the kernel's taps as the others do.
+    """
+    by_tap = covariance.unflatten(-1, (taps, -1)).unflatten(-3, (taps, -1))
+    within = by_tap.diagonal(dim1=-3, dim2=-1)  # [groups, blocks, taps, taps, channels]
+    variance = within.diagonal(dim1=-3, dim2=-2).mean(-1).clamp(min=0)[..., None, None, :] + 1 / 12
+    usual = variance.clamp(max=variance.quantile(0.95, -1, keepdim=True)).mean(-1, keepdim=True)
+    shape = (within / (variance + 0.1 * usual)).sum(-1, keepdim=True)
+    shape /= shape.diagonal(dim1=-3, dim2=-2).mean(-1).clamp(min=1e-6)[..., None, None]
+    prior = 0.3 * variance + 0.7 * usual
+    same = torch.eye(taps).unsqueeze(-1)
+    if taps == 1:
+        within += prior * (K["d0"] + K["a1"] * inputs_per_row)
+    else:
+        within += prior * (K["a"] * inputs_per_row * shape + K["beta"] + (K["d0"] + K["d1"] * inputs_per_row) * same)
+
+
+def _factor(covariance: torch.Tensor) -> torch.Tensor:
+    """The Cholesky factor. Where rounding in f32 has left none, the covariance is damped in place until there is."""
+    diagonal, damping = covariance.diagonal(dim1=-2, dim2=-1), 0.01
+    while (found := torch.linalg.cholesky_ex(covariance)).info.any():
+        diagonal += damping * diagonal.abs().amax(-1, keepdim=True)
         damping *= 10
+    return found.L
 
 
 def _round_rows(
@@ -73,10 +102,10 @@ def _round_rows(
     if bits == 4:
         for _ in range(K["sweeps"]):
             integers = _descended(integers, targets / scale, covariance, limits)
-    if not dyadic and K["refit"]:
-        weighted = integers @ covariance
-        over, under = ((weighted * x).sum((1, 3), keepdim=True) for x in (targets / scale, integers))
-        scale = scale * (over / under).nan_to_num(1).clamp(0.5, 2)
+    if not dyadic:  # Least squares would shrink each output a little, and that compounds from layer to layer.
+        weighted = targets @ covariance
+        wanted, found = ((weighted * x).sum((1, 3), keepdim=True) for x in (targets / scale, integers))
+        scale = scale * (wanted / found).nan_to_num(1).clamp(0.5, 2)
     return integers, scale
 
 

@@ -114,7 +114,9 @@ class CalibrationTable:
             )
         if lost:
             listed = ", ".join(map(repr, lost[:5])) + (f" and {len(lost) - 5} more" if len(lost) > 5 else "")
-            warnings.warn(f"torch_tpu: this table has no tensor for {listed}, so those ranges are unused.", stacklevel=2)
+            warnings.warn(
+                f"torch_tpu: this table has no tensor for {listed}, so those ranges are unused.", stacklevel=2
+            )
         taken = {key: Entry(theirs[name].range, own.entries[key].seen) for name, key in keys.items()}
         return CalibrationTable(replace(own, entries={**own.entries, **taken}, refinements={}))
 

@@ -84,7 +84,7 @@ def parse(text: str, path: str) -> Contents:
     section = key = "version"
     try:
         _demand(type(document[key]) is int and document[key] == VERSION, "it is not a known version")
-        _demand(document[section := (key := "method")] in METHODS, "it is not a known method")
+        _demand(document[section := (key := "method")] in METHODS, f"it is not a known method ({', '.join(METHODS)})")
         for key in ("model", "weights"):
             _demand(isinstance(document[section := key], str), "it is not text")
         document.setdefault("refined", {})
@@ -116,7 +116,10 @@ def _document(text: str, path: str) -> dict[str, Any]:
     except (RecursionError, ValueError) as error:
         raise TpuError(f"{path} is not a calibration table ({error}). {_REMEDY}") from None
     if not isinstance(document, dict) or document.get("format") != FORMAT:
-        raise TpuError(f"{path} is not a calibration table. Pass a file that CalibrationTable.save wrote.")
+        raise TpuError(
+            f'{path} is not a calibration table: its "format" is not "{FORMAT}". '
+            "Pass a file that CalibrationTable.save wrote."
+        )
     version = document.get("version")
     if type(version) is int and version > VERSION:
         raise TpuError(f"{path} has table format {version}, newer than this torch_tpu's {VERSION}. Upgrade torch_tpu.")

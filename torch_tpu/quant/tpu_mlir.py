@@ -12,7 +12,7 @@ from torch_tpu.quant.table import MAX_TENSORS, Contents, Entry
 from torch_tpu.quant.table_file import LARGEST
 
 _UNSAFE = re.compile(r"^[#{]|[^!-~]|%")  # would end a name, start a comment, or pass for JSON
-_OTHER_SECTIONS, _OWN_SECTION = ("#weight_scale", "#int4_th"), "#int8_th"
+_OTHER_SECTIONS, _OWN_SECTION = ("#weight_scale", "#int4_th", "#int4_op", "#asym_op"), "#int8_th"
 _ONNX_TENSOR = re.compile(r"(.+)_output_0(_[A-Za-z]+)?")
 
 
@@ -29,7 +29,7 @@ def parse(text: str, path: str) -> Contents:
     entries, skipping = dict[str, Entry](), False
     for number, match in enumerate(re.finditer(r".*\n?", text), 1):
         line = match[0].strip()
-        skipping = line in _OTHER_SECTIONS or (skipping and line != _OWN_SECTION)
+        skipping = line.startswith(_OTHER_SECTIONS) or (skipping and line != _OWN_SECTION)
         if not line or line.startswith("#") or skipping:
             continue
         try:
