@@ -63,6 +63,24 @@ def test_an_op_runs_on_the_host_between_two_programs(reason):
     assert reason in str(coverage)
 
 
+def test_a_view_that_crosses_a_host_op_keeps_its_calibration():
+    def forward(m, x):
+        turned = m.left(x).transpose(0, 1)
+        return m.right(x).sort().values @ turned
+
+    model, x = Model(forward, left=nn.Linear(4, 4), right=nn.Linear(4, 4)), torch.randn(5, 4)
+    assert_near(calibrated(model, x)(x), model(x), 0.05)
+
+
+def test_a_tensor_that_two_programs_read_along_different_axes():
+    def forward(m, x):
+        late = m.conv(x).cumsum(1)
+        return F.linear(x, m.linear.weight) + late, m.linear(x + late * 0).cumsum(1) @ x.mT
+
+    model, x = Model(forward, conv=nn.Conv1d(4, 4, 1), linear=nn.Linear(6, 6)), torch.randn(8, 4, 6)
+    assert_near(calibrated(model, x)(x), model(x), 0.05)
+
+
 def test_there_is_one_warning_for_all_host_ops_calls_and_shapes():
     compiled = tpu(between_layers(lambda y: y.cumsum(1).sort(1).values))
     (message,) = said(lambda: [compiled(torch.randn(batch, 8)) for batch in (2, 2, 3, 4)])

@@ -23,7 +23,7 @@ from torch_tpu.ir.graph import MAX_OPS
 
 _WRAPPERS = ("module", "_orig_mod")  # DistributedDataParallel, EMA models and torch.compile hold a model under these
 _TORCH = os.path.dirname(torch.__file__) + os.sep
-_NOT_THE_USERS = _TORCH, os.path.dirname(os.path.dirname(__file__)) + os.sep
+_NOT_THE_USERS = _TORCH, "<eval_with_key", os.path.dirname(os.path.dirname(__file__)) + os.sep
 _MAX_HELD = 256  # items of a list or dict that are searched for modules
 _FRAME = re.compile(r'File "(.*)", line (\d+), in .*\n(?:\s*(?!File ")(\S.*))?')
 

@@ -7,7 +7,7 @@ import torch
 from torch import fx
 
 from torch_tpu.frontend.composites import Fused
-from torch_tpu.frontend.graph import Layer, add_call, aten, is_f32, layer_of, op_of, shape_of, with_bodies
+from torch_tpu.frontend.graph import Layer, add_call, aten, is_f32, layer_of, op_of, operand, shape_of, with_bodies
 
 # Takes the tensor's layer, its value, the axis of its channels if a weight multiplies them, and whether it is an input.
 Record = Callable[[Layer, torch.Tensor, int | None, bool], None]
@@ -45,8 +45,17 @@ def is_observed(node: fx.Node) -> bool:
     return op_of(node) not in _SAME_VALUES or channel_axis(node) is not None
 
 
+def observed_source(node: fx.Node) -> fx.Node:
+    """The node whose observer sees this one's values."""
+    while op_of(node) in _SAME_VALUES and not is_observed(node):
+        node = operand(node)
+    return node
+
+
 def channel_axis(node: fx.Node) -> int | None:
     """The axis that the first convolution or linear layer to read this tensor sums over."""
+    if "channel_axis" in node.meta:  # in a stage, which holds only some of the readers
+        return node.meta["channel_axis"]
     for user in node.users:
         target = user.target.op if isinstance(user.target, Fused) else user.target
         if user.kwargs.get("input") is node and target in (aten.convolution.default, aten.linear.default):

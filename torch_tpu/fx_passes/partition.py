@@ -2,11 +2,15 @@
 
 import operator
 from collections.abc import Container
+from dataclasses import replace
 from typing import NamedTuple
 
 from torch import fx
 
-from torch_tpu.frontend.graph import extract, inputs_of, is_random, outputs_of
+from torch_tpu.frontend.graph import extract, inputs_of, is_random, layer_of, outputs_of
+from torch_tpu.fx_passes.insert_observers import channel_axis, observed_source
+
+_COMPUTED = ("placeholder", "call_function")
 
 
 class Stage(NamedTuple):
@@ -38,5 +42,16 @@ def partition(graph: fx.Graph, refused: Container[fx.Node]) -> list[Stage]:
         sources = dict.fromkeys(x for node in nodes for x in node.all_input_nodes if x not in inside)
         inputs = [x for x in sources if x.op != "get_attr"]
         outputs = [node for node in nodes if node in results or not inside.issuperset(node.users)]
-        stages.append(Stage(extract(inputs, nodes, outputs), inputs, outputs, number % 2 == 0))
+        stages.append(Stage(_stage_graph(inputs, nodes, outputs), inputs, outputs, number % 2 == 0))
     return stages
+
+
+def _stage_graph(inputs: list[fx.Node], nodes: list[fx.Node], outputs: list[fx.Node]) -> fx.Graph:
+    """The nodes as a graph whose tensors find the entries that calibration made in the whole one."""
+    graph = extract(inputs, nodes, outputs)
+    for node, copy in zip((*inputs, *nodes), (n for n in graph.nodes if n.op in _COMPUTED), strict=True):
+        copy.meta["channel_axis"] = channel_axis(node)
+    for node, copy in zip(inputs, inputs_of(graph), strict=True):
+        observed = layer_of(observed_source(node))
+        copy.meta["layer"] = replace(layer_of(node), key=observed.key, site=observed.site)
+    return graph
