@@ -8,7 +8,6 @@ cosine when only its input is rounded to 8 bits: a random network may amplify an
 """
 
 import argparse
-import time
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +16,7 @@ from torch.utils._pytree import tree_leaves
 
 import torch_tpu
 from benchmarks import datasets, zoo_models
+from benchmarks.timing import cpu_name, interleaved
 from torch_tpu.device_sim import reference
 from torch_tpu.diagnostics.similarity import similarity
 
@@ -38,13 +38,10 @@ def worst(expected, actual):
     return min(score.cosine for score in scores), min(score.euclidean for score in scores)
 
 
-def seconds(model, x, rounds):
-    def once():
-        start = time.perf_counter()
-        model(x)
-        return time.perf_counter() - start
-
-    return min(once() for _ in range(rounds))
+def timed(compiled, model, x, budget):
+    """The compiled model's time as a ratio to eager's, and eager's in seconds."""
+    times = interleaved({"device": lambda: compiled(x), "eager": lambda: model(x)}, budget)
+    return times["device"] / times["eager"], times["eager"]
 
 
 def equals_reference(program, x):
@@ -52,18 +49,18 @@ def equals_reference(program, x):
     return all(map(np.array_equal, program._run(arrays), reference.run(program._executable.graph, arrays)))
 
 
-def measure(name, calibration, evaluation, rounds, save):
+def measure(name, calibration, evaluation, budget, save):
     """One row of the table."""
     model, calibration = zoo_models.build(name, calibration)
     inputs = zoo_models.as_inputs(name, evaluation)
     x, expected, step = inputs[:1], outputs(model, inputs), (inputs.max() - inputs.min()) / 255
     noise = worst(expected, outputs(model, (inputs / step).round() * step))
     compiled = torch.compile(model, backend="tpu")
-    f32, f32_seconds = worst(expected, outputs(compiled, inputs)), seconds(compiled, x, rounds)
+    f32, (f32_ratio, _) = worst(expected, outputs(compiled, inputs)), timed(compiled, model, x, budget)
     with torch_tpu.calibrate(compiled):
         outputs(compiled, calibration)
-    int8, int8_seconds = worst(expected, outputs(compiled, inputs)), seconds(compiled, x, rounds)
-    eager_seconds, coverage = seconds(model, x, rounds), torch_tpu.explain(compiled, x)
+    int8, (int8_ratio, eager_seconds) = worst(expected, outputs(compiled, inputs)), timed(compiled, model, x, budget)
+    coverage = torch_tpu.explain(compiled, x)
     for op in coverage.host_ops:
         print(f"{name}: {op}")
     exact = not coverage.host_ops and all(equals_reference(program, x) for program in coverage.programs)
@@ -73,7 +70,7 @@ def measure(name, calibration, evaluation, rounds, save):
     return (
         *(name, len(coverage.host_ops), f"{f32[0]:.6f}", f"{f32[1]:.5f}", f"{int8[0]:.4f}", f"{int8[1]:.3f}"),
         *(f"{noise[0]:.4f}", "yes" if exact else "NO", f"{1000 * eager_seconds:.1f}"),
-        *(f"{f32_seconds / eager_seconds:.2f}", f"{int8_seconds / eager_seconds:.2f}", "met" if met else "MISSED"),
+        *(f"{f32_ratio:.2f}", f"{int8_ratio:.2f}", "met" if met else "MISSED"),
     )
 
 
@@ -83,18 +80,19 @@ def main() -> int:
     parser.add_argument("--models", nargs="+", choices=zoo_models.ZOO, default=list(zoo_models.ZOO), metavar="NAME")
     parser.add_argument("--calibration", type=int, default=16, help="how many images to calibrate on")
     parser.add_argument("--evaluation", type=int, default=8, help="how many images to compare on")
-    parser.add_argument("--rounds", type=int, default=5, help="timed calls, of which the quickest counts")
+    parser.add_argument("--seconds", type=float, default=1.0, help="how long to time each precision for")
     parser.add_argument("--save", type=Path, help="a folder for the int8 programs, which benchmarks.planning can read")
     options = parser.parse_args()
     calibration = datasets.images(options.folder, "calibration", limit=options.calibration)[0]
     evaluation = datasets.images(options.folder, "evaluation", limit=options.evaluation)[0]
     if options.save:
         options.save.mkdir(parents=True, exist_ok=True)
+    print(f"{cpu_name()}, {torch.get_num_threads()} threads\n")
     print(f"| {' | '.join(COLUMNS)} |\n{'|---' * len(COLUMNS)}|")
     missed = 0
     for name in options.models:
         with torch.no_grad():
-            row = measure(name, calibration, evaluation, options.rounds, options.save)
+            row = measure(name, calibration, evaluation, options.seconds, options.save)
         missed += row[-1] != "met"
         print(f"| {' | '.join(map(str, row))} |", flush=True)
     return int(missed > 0)

@@ -27,7 +27,7 @@ def random_graph(seed, floats=False, length=8, kinds=None):
     for _ in range(20 * length):
         x = values[-1] if maker.chance(0.75) else maker.pick(*values)
         mark = maker.mark()
-        y = STEPS[maker.pick(*names)](maker, x, values)
+        y = (STEPS | RARE_STEPS)[maker.pick(*names)](maker, x, values)
         if y is None or y.size > MOST_ELEMENTS:
             maker.rewind(mark)
         elif len(values := [*values, y]) > length:
@@ -221,6 +221,19 @@ def _strided(maker, x, values):
     return maker.strided(x, order, *zip(*walks, strict=True))
 
 
+def _shuffle(maker, x, values):
+    """Spreads a factor of the channels over another axis, as a pixel shuffle does."""
+    *outer, channels = x.shape
+    factor, rank = maker.pick(*(n for n in range(1, 9) if channels % n == 0)), len(outer)
+    if not outer:
+        return None
+    axis, side = maker.int(0, rank - 1), maker.int(0, 1)
+    y = maker.reshape(x, (*outer, *(factor, channels // factor)[:: -1 if side else 1]))
+    y = maker.permute(y, (*range(axis + 1), rank + side, *range(axis + 1, rank), rank + 1 - side))
+    outer[axis] *= factor
+    return maker.reshape(y, (*outer, channels // factor))
+
+
 def _concat(maker, x, values):
     axis, parts = maker.int(0, len(x.shape) - 1), [x]
     for _ in range(maker.int(1, 2)):
@@ -302,3 +315,4 @@ STEPS = {
     "gather": _gather,
     "scan": _scan,
 }
+RARE_STEPS = {"shuffle": _shuffle}  # taken only when `kinds` names them

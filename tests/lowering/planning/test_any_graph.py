@@ -18,7 +18,7 @@ from torch_tpu.device_sim.device import Device
 from torch_tpu.ir.errors import TpuError
 from torch_tpu.ir.executable import OBJECTIVES
 from torch_tpu.ir.graph import Graph
-from torch_tpu.lowering.planning import grouping, plan
+from torch_tpu.lowering.planning import grouping, plan, sinking
 from torch_tpu.lowering.planning.pipeline import plan_by_layer
 
 
@@ -31,6 +31,21 @@ def test_random_integer_graphs_on_random_small_targets(seed):
 def test_long_chains_of_windows_and_views(seed):
     kinds = ("conv", "residual", "pool", "resample", "unary", "concat", "strided", "reshape")[: 5 + seed % 2 * 3]
     checked_plan(graphs.random_graph(seed, length=10, kinds=kinds), graphs.random_target(seed))
+
+
+@pytest.mark.parametrize("seed", range(500, 524))
+def test_shuffles_and_scans_among_views(seed):
+    kinds = ("conv", "unary", "shuffle", "shuffle", "scan", "concat", "strided")
+    checked_plan(graphs.random_graph(seed, kinds=kinds), graphs.random_target(seed), objective=OBJECTIVES[seed % 3])
+
+
+def test_moving_all_that_can_move_into_scans_keeps_every_bit(monkeypatch):
+    monkeypatch.setattr(sinking, "CROWDING", 0)
+    moved = 0
+    for seed in range(600, 624):
+        graph = graphs.random_graph(seed, kinds=("unary", "convert", "weighted_sum", "reshape", "strided", "scan"))
+        moved += set(checked_plan(graph, TINY).ops) != set(graph.walk())
+    assert moved >= 5
 
 
 @pytest.mark.parametrize("seed", range(200, 208))
