@@ -38,8 +38,9 @@ def test_paths_start_from_its_folder_and_other_options_win(tmp_path):
         ("c.toml", '\n\n[overrides]\nhead = "int7"', "line 3.*int7"),
         ("c.toml", "\nscheme = symmetric", "line 2"),
         ("c.toml", 'config = "c.toml"', "cannot name another"),
+        ("c.toml", "\n", "is empty"),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_a_fault_is_explained(tmp_path, name, text, message):
     (tmp_path / name).write_text(text)

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 IMAGES = "--mean 0.5 --std 0.25"
-NAMES = "ant bee cat dog eel fox gnu hen ibis jay".split()  # noqa: SIM905
+NAMES = [f"café {letter}" for letter in "abcdefghij"]
 
 
 @pytest.fixture
@@ -41,9 +41,14 @@ def test_gates_set_the_exit_code(cli, net, x):
 LAYOUTS = {
     "bare": lambda pairs: "".join(f"{n}\n" for _, n in pairs),
     "names": lambda pairs: "".join(f"{NAMES[n]}\n" for _, n in pairs),
-    "windows": lambda pairs: "\ufeff" + "".join(f"images\\{f.upper()[:-4].lower()}.PNG\t{n}\r\n\r\n" for f, n in pairs),
+    "windows": lambda pairs: "\ufeff" + "".join(f"images\\{f[:-4]}.PNG\t{n}\r\n\r\n" for f, n in pairs),
     "csv": lambda pairs: '"file","label"\n' + "".join(f'"{f}","{NAMES[n]}"\n' for f, n in reversed(pairs)),
     "spreadsheet": lambda pairs: "sep=;\nImage;Class;\n" + "".join(f"{f};{n}.0;\n" for f, n in pairs) + ";;\n",
+    "columns": lambda pairs: (
+        ",Label,notes,file_name\n" + "".join(f'{i},{n},"a, b",{f}\n' for i, (f, n) in enumerate(pairs))
+    ),
+    "words": lambda pairs: "image label\n" + "".join(f"{f} {n}\n" for f, n in pairs),
+    "decomposed": lambda pairs: "label\n" + "".join(f"{NAMES[n]}\n" for _, n in pairs).replace("é ", "e\u0301\xa0"),
     "stems": lambda pairs: "# a comment\n" + "".join(f"  {f[:-4]}   {n} \n" for f, n in reversed(pairs)),
 }
 
@@ -56,11 +61,11 @@ def test_label_lists_read_the_same(cli, labels, layout):
     assert facts["quantised"] == {"top1": 50, "top5": 75}
 
 
-@pytest.mark.parametrize("layout", ["windows", "csv", "spreadsheet"])
+@pytest.mark.parametrize("layout", ["windows", "csv", "spreadsheet", "columns"])
 def test_so_do_lists_of_images(cli, labels, layout):
     path = Path("list.TXT" if layout == "windows" else "images/list.csv")
     path.write_bytes(LAYOUTS[layout]([(f"p{i}.png", n) for i, n in enumerate(labels)]).encode())
-    Path("classes.txt").write_text("\n".join(NAMES))
+    Path("classes.txt").write_text("\n".join(["class", *NAMES]), encoding="utf-8")
     assert cli.json(f"eval net.tpu -s {path} {IMAGES} --classes classes.txt")["quantised"] == {"top1": 50, "top5": 75}
 
 
@@ -98,3 +103,9 @@ def test_torchrun_shares_the_samples_and_gives_the_same_figures(cli, x, labels):
     ran = subprocess.run(command, capture_output=True, text=True, timeout=300)
     assert ran.returncode == 0, ran.stderr
     assert json.loads(ran.stdout) == {**cli.json(line), "ranks": 2}
+
+
+def test_a_first_class_that_could_be_a_heading_counts(cli):
+    Path("classes.txt").write_text("target\nimage\n")
+    top = cli.json("run net.tpu -s x.npy --limit 1 --top 10 --classes classes.txt")["top"]
+    assert {row["class"]: row["name"] for row in top if row["name"]} == {0: "target", 1: "image"}

@@ -32,6 +32,8 @@ def read_config(path: PathLike) -> dict[str, Any]:
     from torch_tpu.backend.options import parse_options
 
     text = read_text(path, "config", MAX_BYTES)
+    if not text.strip():
+        raise TpuError(f"The config {path} is empty. Write it again, or leave it out.")
     options = _parse(text, path)
     for key in _PATHS:
         if isinstance(value := options.get(key), str) and not (key == "target" and _is_preset_name(value)):

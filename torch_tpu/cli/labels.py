@@ -5,12 +5,13 @@ from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
-from torch_tpu.cli.lists import Line, lines_of, split_file, unquoted
+from torch_tpu.cli.lists import Line, canonical, lines_of, rows_of, split_file, unquoted
 from torch_tpu.cli.samples import Sample, Samples
 from torch_tpu.diagnostics.dumps import read_npy
 from torch_tpu.ir.errors import TpuError
 
 _INDEX = re.compile(r"\+?([0-9]{1,9})(?:\.0*)?")
+_CLASS_HEADING = re.compile(r"(?:class|classes|labels?)(?:[ _]?names?)?|names?", re.IGNORECASE)
 _NAME_AND_LABEL = re.compile(r"(.*?[^\s,;|])[\s,;|]+([^\s,;|]+)")
 
 
@@ -23,8 +24,11 @@ class Labels(NamedTuple):
 
 
 def read_class_names(path: Path | None) -> list[str]:
-    """Line N names class N, counting from zero and leaving out blank lines."""
-    return [] if path is None else [unquoted(line.text) for line in lines_of(path, "list of classes")]
+    """Line N names class N, counting from zero and leaving out blank lines and a heading."""
+    names = [
+        unquoted(line.text.strip(" \t,;\ufeff\x1a")) for line in (lines_of(path, "list of classes") if path else ())
+    ]
+    return names[1:] if names and _CLASS_HEADING.fullmatch(names[0]) else names
 
 
 def find_labels(samples: Samples, path: Path | None, class_names: Sequence[str]) -> Labels | None:
@@ -56,7 +60,7 @@ def _from_file(path: Path, samples: Samples) -> Sequence[Line | None]:
     if path.suffix.lower() == ".npy":
         lines = [Line(str(n), f"{path}, item {i}") for i, n in enumerate(read_npy(path).ravel().tolist())]
     else:
-        lines = list(lines_of(path, "label list"))
+        lines = rows_of(path, "label list")
     stems = {sample.path.stem for sample in samples.items}
     named = [split_file(line) or _split_stem(line, stems) for line in lines]
     if not any(named):
@@ -82,7 +86,7 @@ def _split_stem(line: Line, stems: set[str] | None) -> tuple[str, Line] | None:
 
 
 def _key(path: PurePosixPath | Path, has_suffix: bool = True) -> tuple[str, ...]:
-    return (*path.parts[:-1], path.stem if has_suffix else path.name)
+    return tuple(map(canonical, (*path.parts[:-1], path.stem if has_suffix else path.name)))
 
 
 def _named(sample: Sample, by_name: dict[tuple[str, ...], Line]) -> Line | None:
@@ -99,6 +103,7 @@ def _folder(path: Path, root: Path) -> str:
 def _numbering(names: Sequence[str]) -> dict[str, int | None]:
     """A class answers to its whole name, and to its first word, as in ImageNet's "n01440764 tench". None is for two."""
     numbers: dict[str, int | None] = {}
+    names = list(map(canonical, names))
     for keys in ([re.split(r"[\s,:]", name)[0] for name in names], names):
         own: dict[str, int | None] = {}
         for number, key in enumerate(keys):
@@ -114,6 +119,7 @@ def _required(line: Line | None, sample: Sample, origin: str) -> Line:
 
 
 def _class_of(line: Line, numbers: dict[str, int | None]) -> int:
+    line = line._replace(text=canonical(line.text))
     if (number := numbers.get(line.text)) is not None:
         return number
     if line.text not in numbers and (match := _INDEX.fullmatch(line.text)):
