@@ -1,6 +1,6 @@
 """Pretrained ResNets in int8 with default options: coverage, exactness, accuracy, speed and waiting.
 
-    python -m benchmarks.resnets IMAGES [--models resnet18 resnet50] [--cache FOLDER]
+python -m benchmarks.resnets IMAGES [--models resnet18 resnet50] [--cache FOLDER]
 """
 
 import argparse

@@ -1,6 +1,6 @@
 """Transformers, an LSTM and a Mamba model in integers, with default options, against eager f32.
 
-    python -m benchmarks.sequences IMAGES SENTENCES [--models vit distilbert ...] [--limit N]
+python -m benchmarks.sequences IMAGES SENTENCES [--models vit distilbert ...] [--limit N]
 """
 
 import argparse
@@ -44,7 +44,9 @@ def _sentences(name, args):
 
     def batches(texts):
         encoded = tokenizer(texts, padding="max_length", max_length=TOKENS, truncation=True, return_tensors="pt")
-        return [{key: encoded[key][i : i + 8] for key in ("input_ids", "attention_mask")} for i in range(0, len(texts), 8)]
+        return [
+            {key: encoded[key][i : i + 8] for key in ("input_ids", "attention_mask")} for i in range(0, len(texts), 8)
+        ]
 
     texts, labels = datasets.sentences(args.sentences, "evaluation")
     calibration = batches(datasets.sentences(args.sentences, "calibration")[0])

@@ -138,7 +138,13 @@ def test_rotary_angles_hold_at_positions_far_beyond_calibration():
     assert_near(compiled(x, torch.arange(5000, 5010)), model(x, torch.arange(5000, 5010)), 0.02)
 
 
-SIZES = {"vocab_size": 60, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "initializer_range": 0.1}
+SIZES = {
+    "vocab_size": 60,
+    "hidden_size": 32,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "initializer_range": 0.1,
+}
 TOKENS = {"bos_token_id": 0, "eos_token_id": None, "pad_token_id": 0}
 CONFIGS = {
     "bert": lambda: transformers.BertConfig(intermediate_size=64, **SIZES),

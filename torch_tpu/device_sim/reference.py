@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import singledispatch
 
 import numpy as np
-import scipy.special
+import scipy
 
 from torch_tpu.ir import ops
 from torch_tpu.ir.epilogue import Affine
@@ -97,8 +97,8 @@ def shift_round(total: Array, rshift: Array, rounding: str) -> Array:
 _FUNCTIONS: dict[str, Callable[..., Array]] = {
     **{name: getattr(np, name) for name in ("abs", "floor", "sqrt", "exp", "log", "sin", "cos", "tanh", "add")},
     "round": np.rint,
-    "erf": scipy.special.erf,
-    "sigmoid": scipy.special.expit,
+    "erf": lambda x: scipy.special.erf(x),  # SciPy imports its parts on first use, and this one is slow
+    "sigmoid": lambda x: scipy.special.expit(x),
     "softplus": lambda x: np.logaddexp(x, 0),
     "sub": np.subtract,
     "mul": np.multiply,

@@ -10,6 +10,7 @@ import torch
 from torch import fx
 
 from torch_tpu.frontend.composites import softmax
+from torch_tpu.frontend.fake_quant import FAKE_QUANT, real_range
 from torch_tpu.frontend.graph import (
     MOVEMENT,
     add_call,
@@ -36,6 +37,10 @@ def fuse_masks(graph: fx.Graph) -> None:
     known: dict[fx.Node, Parts | None] = {}
     for node in list(graph.nodes):
         if op_of(node) is softmax and is_f32(node):
+            if op_of(quantiser := operand(node)) is FAKE_QUANT:
+                with graph.inserting_before(quantiser):
+                    _Splitter(quantiser, known).saturate()
+                continue
             with graph.inserting_before(node):
                 args = _Splitter(node, known).unmasked()
             if args["x"] is not node.kwargs["x"]:
@@ -69,6 +74,16 @@ class _Splitter:
             keep = self.both(aten.logical_and.default, torch.bool, keep, more)
             bias = self.both(aten.add.Tensor, torch.float32, bias, added)
         return {**args, "x": self.both(aten.add.Tensor, torch.float32, x, bias), "keep": keep}
+
+    def saturate(self) -> None:
+        """A trained quantiser between the mask and the softmax gives masked scores its least value."""
+        node, bounds = self.node, real_range(self.node)
+        if bounds is None or bounds[0] < MASKED / 2 or node.kwargs["scale"].meta["value"].numel() > 1:  # type: ignore[union-attr]
+            return
+        if (peeled := self._peel(operand(node))) and (keep := peeled[1][0]):
+            scores = self.both(aten.add.Tensor, torch.float32, peeled[0], peeled[1][1])
+            rounded = self.emit(node.target, shape_of(node), torch.float32, **{**arguments(node), "x": scores})
+            rewrite(node, aten.where.self, {"condition": keep, "self": rounded, "other": torch.tensor(bounds[0])})
 
     def _peel(self, node: fx.Node) -> tuple[fx.Node, Parts] | None:
         """The scores and the mask that a node combines."""

@@ -4,7 +4,6 @@ import enum
 import math
 from dataclasses import dataclass, field
 
-import ml_dtypes
 import numpy as np
 
 MAX_RANK = 8
@@ -32,11 +31,15 @@ class DType(enum.Enum):
     @property
     def numpy(self) -> np.dtype:
         """The type of a logical array. I4 takes a byte here, and half of one once packed."""
+        if self is DType.BF16:
+            import ml_dtypes  # takes half a second, and most programs have no bf16
+
+            return np.dtype(ml_dtypes.bfloat16)
         return _NUMPY[self.value]
 
     @property
     def itemsize(self) -> int:
-        return _NUMPY[self.value].itemsize
+        return 2 if self is DType.BF16 else _NUMPY[self.value].itemsize
 
     @property
     def is_float(self) -> bool:
@@ -60,7 +63,6 @@ _NUMPY: dict[str, np.dtype] = {
     "i32": np.dtype(np.int32),
     "i64": np.dtype(np.int64),
     "f16": np.dtype(np.float16),
-    "bf16": np.dtype(ml_dtypes.bfloat16),
     "f32": np.dtype(np.float32),
 }
 

@@ -78,7 +78,9 @@ class Assignment:
         """Whether an op that only passes values on must do so in float. Mere copies follow their neighbours."""
         if isinstance(op, ops.Movement):
             asked = self.policy.override(self.survey.layer(op.output)) in FLOATS
-            return isinstance(op, ops.Concat) and (asked or (op.output in self.survey.notes.exact and self.is_float(op)))
+            return isinstance(op, ops.Concat) and (
+                asked or (op.output in self.survey.notes.exact and self.is_float(op))
+            )
         return self.is_float(op)
 
     def _needs_of(self, op: ops.Op, x: Tensor) -> set[Need]:

@@ -66,7 +66,9 @@ def table_signal_to_noise(histogram: Histogram, steps: Sequence[Step], kind: Ten
     used = histogram.counts > 0
     x, counts = histogram.centres[used], histogram.counts[used]
     half_step = np.asarray(kind.scale) / 2
-    exact, *ends = (evaluate(steps, at) for at in (x, *(np.clip(x, *real_range(kind)) + d for d in (-half_step, half_step))))
+    exact, *ends = (
+        evaluate(steps, at) for at in (x, *(np.clip(x, *real_range(kind)) + d for d in (-half_step, half_step)))
+    )
     with np.errstate(all="ignore"):
         noise = (counts * (((ends[0] + ends[1]) / 2 - exact) ** 2 + (ends[1] - ends[0]) ** 2 / 12)).sum()
         ratio = (counts * (exact - (counts * exact).sum() / counts.sum()) ** 2).sum() / noise

@@ -19,7 +19,11 @@ def refuse_hopeless_layers(survey: Survey) -> None:
             continue
         if isinstance(op, ops.Conv) and not np.isfinite(op.weight.data).all():  # type: ignore[arg-type]
             raise TpuError(f"{survey.layer(op.output)}: its weights are not finite. Repair them, or keep it in float.")
-        if isinstance(op, ops.WeightedSum) and not survey.trained and (ratio := _cancellation(survey, op)) > _CANCELLATION:
+        if (
+            isinstance(op, ops.WeightedSum)
+            and not survey.trained
+            and (ratio := _cancellation(survey, op)) > _CANCELLATION
+        ):
             names = [survey.layer(x).name for x in (*op.inputs, op.output)]
             raise TpuError(
                 f"{survey.layer(op.output)}: its inputs cancel to 1/{ratio:.0f} of their size, which leaves mostly their "
@@ -34,7 +38,11 @@ def _cancellation(survey: Survey, op: ops.WeightedSum) -> float:
         return 1.0
     assert isinstance(op.epilogue, Affine)
     result = survey.magnitude(op.output)
-    if not result or result in np.abs(np.float32(op.epilogue.clamp)) or not any(_is_coarse(survey, x) for x in op.inputs):
+    if (
+        not result
+        or result in np.abs(np.float32(op.epilogue.clamp))
+        or not any(_is_coarse(survey, x) for x in op.inputs)
+    ):
         return 1.0
     gains = np.abs(op.epilogue.scale).min(1)
     return min(float(gain) * survey.magnitude(x) for gain, x in zip(gains, op.inputs, strict=True)) / result

@@ -7,7 +7,7 @@ from torch_tpu.frontend.graph import Layer
 from torch_tpu.ir import ops
 from torch_tpu.ir.errors import TpuError
 from torch_tpu.ir.graph import Scan
-from torch_tpu.ir.tensors import BOOL, Tensor, TensorType
+from torch_tpu.ir.tensors import Tensor, TensorType
 from torch_tpu.quant.bounds import Interval, float_inputs, interval_of, passes_values, unsaturated, worst_case
 from torch_tpu.quant.float_graph import FloatGraph, Pin
 from torch_tpu.quant.loops import find_entries, recurrent_ops
@@ -28,7 +28,8 @@ class Survey:
     def __init__(self, source: FloatGraph, policy: Policy) -> None:
         self.notes, self.policy = source.notes, policy
         self.ops = list(source.graph.walk())
-        self.trained = any(isinstance(op, Pin) for op in self.ops)
+        self.trained = bool(self.notes.weight_steps) or any(isinstance(op, Pin) for op in self.ops)
+        self.exported = {port.tensor for port in source.graph.outputs}
         self.producer = {y: op for op in self.ops for y in op.outputs}
         self.users: dict[Tensor, list[ops.Op]] = defaultdict(list)
         self.pinned: dict[Tensor, TensorType] = {}
@@ -43,6 +44,9 @@ class Survey:
         for graph in (source.graph, *(scan.body for scan in scans)):
             for port in graph.inputs:
                 self._look_up(port.tensor)
+        for op in self.ops:
+            for x in dict.fromkeys(op.inputs):
+                self.users[x].append(op)
         for op in self.ops:
             self._visit(op)
 
@@ -105,8 +109,6 @@ class Survey:
                 self.intervals[x] = entry.seen.minimum, entry.seen.maximum
 
     def _visit(self, op: ops.Op) -> None:
-        for x in dict.fromkeys(op.inputs):
-            self.users[x].append(op)
         values = [x for x in float_inputs(op) if x.data is None]
         for y in op.outputs:
             self._look_up(y)
@@ -148,14 +150,17 @@ class Survey:
             return None
         if not values:
             trained_table = isinstance(op, ops.Gather) and op.inputs[0] in self.notes.weight_steps
-            return True if trained_table or op.inputs[0].type == BOOL else None
+            small_integers = not op.inputs[0].dtype.is_float and op.inputs[0].type.magnitude <= 2**15
+            return True if trained_table or small_integers else None
         tight = all(self.carried[x] for x in values)
         if isinstance(op, ops.Conv | ops.MatMul):
             return False if tight and (isinstance(op, ops.MatMul) or op.weight in self.notes.weight_steps) else None
         if isinstance(op, ops.Formula | ops.Softmax):
-            matters = unsaturated([op], self.intervals[values[0]], 65536)
-            finite = math.isfinite(magnitude_of(*worst_case(op, self.intervals)))
-            return True if finite and (tight or magnitude_of(*matters) <= _FINE_ENOUGH) else None
+            # Both the input and the result take 16 bits. The input is trimmed only where all of its readers are flat.
+            x, interval = values[0], self.intervals[values[0]]
+            read = magnitude_of(*(interval if x in self.exported else unsaturated(self.users[x], interval, 65536)))
+            written = magnitude_of(*worst_case(op, self.intervals))
+            return True if (tight or read <= _FINE_ENOUGH) and written <= max(read, _FINE_ENOUGH) else None
         return tight if tight or not isinstance(op, ops.Mul | ops.Norm) else None
 
     def _precision(self, op: ops.Op, carried: bool) -> str:
