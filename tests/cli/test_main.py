@@ -6,12 +6,14 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import typer
+from onnx import helper
 
-from tests.planned import HOSTILE_NAMES, planned_cnn
+from tests.frontend.onnx_models import save
+from tests.planned import HOSTILE_NAMES
 from torch_tpu.cli.main import app
-from torch_tpu.program import Program
 
 
 def every_command(group=None, prefix=""):
@@ -100,9 +102,32 @@ def test_a_terminal_gets_a_progress_bar_and_a_log_none(cli):
     assert ran.returncode == 0 and b"Running" in shown and b"/12" in shown and b"Running" not in ran.stdout
 
 
-def test_layer_names_stay_text(cli):
-    Program(planned_cnn(HOSTILE_NAMES)).save("odd.tpu")
-    for line in ("profile odd.tpu", "inspect odd.tpu --stage neuron-map", "inspect odd.tpu --stage ops"):
-        shown = cli(line).out
-        assert "\x1b" not in shown and "<script>" in shown and "\nb" not in shown
-    assert [row["layer"] for row in cli.json("profile odd.tpu")["layers"]] == [*HOSTILE_NAMES]
+def test_an_onnx_files_names_stay_text_in_every_output(cli, tmp_path):
+    steps = [helper.make_node("Gemm", [f"t{i}", "w"], [f"t{i + 1}"], name) for i, name in enumerate(HOSTILE_NAMES)]
+    (folder := tmp_path / "deep/er").mkdir(parents=True)
+    save(folder, steps, {"t0": (1, 4)}, [f"t{len(steps)}"], {"w": np.linalg.qr(np.eye(4) + np.tri(4))[0]})
+    os.chdir(folder)
+    np.save("x.npy", np.random.default_rng(0).standard_normal((8, 4)))
+    lines = [
+        "calibrate model.onnx -s x.npy -o table.json",
+        "table table.json --tpu-mlir -o table.txt",
+        "table table.txt",
+        "compile model.onnx --calibration table.txt -o p.tpu",
+        "compare model.onnx -s x.npy --blame",
+        "report model.onnx -s x.npy -o page.html",
+        "profile p.tpu -o profile.csv --trace trace.json",
+        "export p.tpu --c c --onnx q.onnx",
+        "golden p.tpu -s x.npy -o gold",
+        "dump p.tpu -s x.npy -o d.npz",
+        "tensors compare gold d.npz",
+        "inspect model.onnx --stage folded",
+        *(f"inspect p.tpu --stage {stage}" for stage in ("ops", "plan", "commands", "neuron-map")),
+    ]
+    for line in lines:
+        shown = "".join(cli(line))
+        assert "\x1b" not in shown, line
+    assert [row["layer"] for row in cli.json("profile profile.csv")["layers"]] == [*HOSTILE_NAMES]
+    assert "\n=1+1" not in Path("profile.csv").read_text(encoding="utf-8")
+    assert HOSTILE_NAMES[0] not in Path("page.html").read_text(encoding="utf-8")
+    assert not any("*/ #error" in path.read_text() for path in Path("c").iterdir())
+    assert os.listdir(folder.parent) == ["er"] and not Path("x").exists()

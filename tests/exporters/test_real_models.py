@@ -1,8 +1,9 @@
-"""Real models, compiled for `mcu` and built by gcc, give the device's bits."""
+"""Real models, compiled for `mcu`: their C gives the device's bits, and their ONNX nearly."""
 
 import shutil
 
 import numpy as np
+import onnx
 import pytest
 import torch
 from torch import nn
@@ -10,9 +11,9 @@ from torch import nn
 import torch_tpu
 from benchmarks.sequence_models import MambaBlock
 from tests.exporters.c_build import WARNINGS, needs_gcc, run, self_test
+from tests.frontend.onnx_models import run_runtime
 from tests.harness import Model, assert_device_equals_reference, assert_near, on_device, small_cnn, tpu
 
-pytestmark = needs_gcc
 PIXELS = {"mean": (0.5, 0.4, 0.3), "std": 0.25, "layout": "nhwc"}
 
 
@@ -51,8 +52,29 @@ def four_bit_brevitas():
     return model.eval(), tpu(model, target="mcu", fallback="error"), (x,), (x,), {}
 
 
-@pytest.mark.parametrize("make", [cnn, transformer, mamba, four_bit_brevitas])
-def test_bit_exact(tmp_path, make):
+def dense_block():
+    def forward(m, x):
+        return m.head(torch.cat([x, m.grow(x).relu(), 9 * m.other(x)], 1))
+
+    layers = {name: nn.Conv2d(width, 4, 3, padding=1) for name, width in (("grow", 3), ("other", 3), ("head", 11))}
+    model, x = Model(forward, **layers), torch.randn(1, 3, 8, 8)
+    return model, on_device(model, x, target="mcu"), (x,), (x,), {}
+
+
+every_model = pytest.mark.parametrize("make", [cnn, transformer, mamba, four_bit_brevitas, dense_block])
+
+
+@every_model
+def test_onnx_runtime_agrees(tmp_path, make):
+    _, compiled, inputs, given, ports = make()
+    program = torch_tpu.export(compiled, *inputs, **ports)
+    onnx.checker.check_model(path := program.to_onnx(tmp_path / "net.onnx"), full_check=True)
+    assert_near(run_runtime(path, *given), program(*given), 0.01)
+
+
+@needs_gcc
+@every_model
+def test_c_is_bit_exact(tmp_path, make):
     model, compiled, inputs, given, ports = make()
     program = torch_tpu.export(compiled, *inputs, integer_outputs=True, **ports)
     (port,), y = program.outputs, program(*given)
