@@ -115,13 +115,14 @@ class Search:
             for kept in [()] if len(state) >= MOST_LOCAL else keepings if wide or not state else [able]:
                 local = state.union(kept)
                 held, arena = sum(map(size, local)), crowd - sum(map(in_arena, local))
-                heir = move.heir if move.heir and self._inherits(*move.heir, local) else None
-                if heir and heir[1] in local:
+                heir = move.heir if move.heir and (move.heir[0] in local) == (move.heir[1] in local) else None
+                in_place = heir is not None and heir[1] in local
+                if heir and in_place:
                     held -= size(heir[1])
                 elif heir:
                     arena -= in_arena(heir[1])
                 budget = capacity - held - (withheld if local else 0)
-                offer = move.offer(local, budget, bool(heir)) if budget >= 0 else None
+                offer = move.offer(local, budget, in_place) if budget >= 0 else None
                 if offer is None:
                     continue
                 (price, stage), peak = offer, max(path.peak, arena)
@@ -131,12 +132,6 @@ class Search:
                 if after not in reached or rank < reached[after].rank:
                     commands = path.commands + price.commands
                     reached[after] = _Path(rank, peak, commands, path, last, stage, kept, heir, price)
-
-    def _inherits(self, old: Buffer, new: Buffer, local: Local) -> bool:
-        """Outside local memory, sharing a buffer holds each load behind the store before it."""
-        if old in local or new in local:
-            return old in local and new in local
-        return self._least_memory
 
     def _find_lives(self) -> dict[Buffer, list[int]]:
         """The first and last task of each buffer."""

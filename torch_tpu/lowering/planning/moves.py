@@ -33,7 +33,7 @@ class Edge(NamedTuple):
 
 @dataclass(eq=False)
 class GroupMove:
-    """It is the first to write the buffers in `born`. `evicted` is the slot that a guest needs if `heir` is taken."""
+    """It is the first to write the buffers in `born`. `evicted` is the slot that a guest needs if `heir` is local."""
 
     first: int
     born: tuple[Buffer, ...]

@@ -11,7 +11,7 @@ from torch_tpu.lowering.planning.tiles import Footprint, Grid, Tiling
 
 
 class Group(NamedTuple):
-    """`escaping` marks the ops whose outputs go home. With `in_place`, the last one's home is an input's."""
+    """`escaping` marks the ops whose outputs go home. `in_place`: the last writes over a local input."""
 
     works: tuple[Work, ...]
     escaping: tuple[bool, ...]
