@@ -222,7 +222,7 @@ def test_a_product_too_large_for_local_memory_is_stored_over_its_input(target):
     maker = GraphMaker()
     x = maker.conv(maker.input((1, 64, 64, 2)), 32, (1, 1))
     y = maker.mul(x, maker.reduce(x, "max", (1, 2)))
-    graph = maker.finish([maker.mul(maker.reduce(y, "max", (1, 2)), maker.reduce(y, "min", (1, 2)))])
+    graph = maker.finish([maker.conv(maker.reshape(y, (4096, 32)), 2)])
     places = checked_plan(graph, target, "32 KiB").placements
     homes = [[(p.memory, p.offset) for p in places if p.name == each.name and p.strides] for each in (x, y)]
     assert len(homes[0]) == 1 and homes[0] == homes[1]
