@@ -116,10 +116,10 @@ def _move_for_prefetch(blocks: list[Block], offsets: list[int], wishes: list[int
         taken.remove(first, last, offsets[index], block.size)
         trial = early
         while early < first:  # the earliest start that has room, by bisection
-            offset = taken.lowest(trial, last, block.size, space)
-            if offset is None:
+            free = taken.lowest(trial, last, block.size, space)
+            if free is None:
                 early = trial + 1
             else:
-                first, offsets[index] = trial, offset
+                first, offsets[index] = trial, free
             trial = (early + first) // 2
         taken.add(first, last, offsets[index], block.size)

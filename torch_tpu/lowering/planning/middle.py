@@ -3,17 +3,20 @@
 Its low end is left for the tiles on their way to and from DDR.
 """
 
-from collections import Counter
+from collections import defaultdict
 from dataclasses import replace
 
 from torch_tpu.ir.commands import DDR
 from torch_tpu.ir.target import Target
+from torch_tpu.ir.tensors import Tensor
 from torch_tpu.lowering.planning.allocation import Occupancy
 from torch_tpu.lowering.planning.regions import Buffer, Room, own_buffer
 from torch_tpu.lowering.planning.schedule import Group, Schedule, Stage
 from torch_tpu.lowering.planning.tasks import Copy, Job, Loop, LoopEnd, Pick, stretch_over_loops
 
 LARGEST_SHARE = 0.7  # of the space, above which the search does not count on a buffer finding room
+
+_Preloads = dict[int, list[tuple[Tensor, Copy]]]
 
 
 class Middle:
@@ -62,11 +65,11 @@ class Middle:
         )
 
 
-def _uses(job: Job, schedule: Schedule) -> tuple[dict[Buffer, list[int]], Counter, dict[int, list]]:
+def _uses(job: Job, schedule: Schedule) -> tuple[dict[Buffer, list[int]], dict[Buffer, float], _Preloads]:
     """Each buffer's first and last stage, how often it is swept, and the weights to copy in before some stages."""
     lives: dict[Buffer, list[int]] = {}
-    sweeps: Counter = Counter()
-    preloads: dict[int, list] = {}
+    sweeps: dict[Buffer, float] = defaultdict(float)
+    preloads: _Preloads = {}
     loops, opened, rounds = [], None, 1
     stage: Stage
     for index, stage in enumerate(schedule.stages):

@@ -132,7 +132,7 @@ def _fit(job: Job, search: Search, target: Target) -> tuple[Schedule, Listing, A
     raise AssertionError("the slots of one group at a time always pack")
 
 
-def _command_indices(actions: list[Action]) -> list[int]:
+def _loop_ends(actions: list[Action]) -> list[int]:
     """The actions that are no commands, so that an action's command is its index less those up to it."""
     return [index for index, action in enumerate(actions) if action.kind is Kind.LOOP_END]
 
@@ -153,7 +153,7 @@ def _layer_groups(schedule: Schedule, actions: list[Action]) -> tuple[LayerGroup
 def _placements(
     job: Job, schedule: Schedule, listing: Listing, addresses: Addresses, actions: list[Action]
 ) -> tuple[Placement, ...]:
-    skipped = _command_indices(actions)
+    skipped = _loop_ends(actions)
     end = max(len(actions) - len(skipped) - 1, 0)
     lives = {
         buffer: [min(max(time - bisect.bisect_right(skipped, time), 0), end) for time in life]
