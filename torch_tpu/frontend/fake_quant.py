@@ -1,4 +1,4 @@
-"""The one op by which imported models state their trained quantisers."""
+"""The ops by which imported models state their trained quantisers."""
 
 import torch
 from torch import fx
@@ -39,7 +39,19 @@ def _result_type(
     return x / scale
 
 
+@torch.library.custom_op("torch_tpu::to_integers", mutates_args=())
+def to_integers(steps: torch.Tensor, qmin: int, qmax: int, dtype: torch.dtype) -> torch.Tensor:
+    """The nearest integers in [qmin, qmax], for a model that returns a quantised tensor as integers."""
+    return steps.round().clamp(qmin, qmax).to(dtype)
+
+
+@to_integers.register_fake
+def _integer_type(steps: torch.Tensor, qmin: int, qmax: int, dtype: torch.dtype) -> torch.Tensor:
+    return torch.empty_like(steps, dtype=dtype)
+
+
 FAKE_QUANT = fake_quant._opoverload.overloadpacket
+TO_INTEGERS = to_integers._opoverload.overloadpacket
 
 
 def real_range(node: fx.Node, margin: int = 0) -> tuple[float, float] | None:

@@ -4,8 +4,7 @@ A rule looks back from one node and may give a replacement for it. The nodes bef
 """
 
 import heapq
-from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -13,7 +12,9 @@ import numpy as np
 import torch
 
 from torch_tpu.frontend.onnx_import.building import blaming
-from torch_tpu.frontend.onnx_import.graph import Graph, Node, derived_name
+from torch_tpu.frontend.onnx_import.fusing_attention import guarded_attention, scaled_product
+from torch_tpu.frontend.onnx_import.graph import Graph, Node
+from torch_tpu.frontend.onnx_import.matching import View, either_way
 from torch_tpu.frontend.onnx_import.registry import OPS
 
 _ACTIVATIONS: tuple[tuple[str, dict[str, Any]], ...] = (
@@ -30,7 +31,7 @@ _PROBES = np.concatenate([np.linspace(-12, 12, 193), np.geomspace(12, 1e6, 24), 
 
 
 def fuse(graph: Graph) -> Graph:
-    view = _View(graph)
+    view = View(graph)
     for node in graph.nodes:
         with blaming(node):
             node = replace(node, inputs=tuple(view.aliases.get(name, name) for name in node.inputs))
@@ -38,107 +39,49 @@ def fuse(graph: Graph) -> Graph:
     return replace(graph, nodes=tuple(view.nodes), constants=view.constants)
 
 
-class _View:
-    """The nodes so far, searchable by what they produce."""
-
-    def __init__(self, graph: Graph) -> None:
-        self.constants = dict(graph.constants)
-        self.nodes: list[Node] = []
-        self.position: dict[str, int] = {}
-        self.aliases: dict[str, str] = {}
-        self.users = Counter(name for node in graph.nodes for name in node.reads())
-        self.users.update(port.name for port in graph.outputs)
-
-    def add(self, node: Node) -> None:
-        if node.op == "Identity":
-            self.aliases[node.outputs[0]] = node.inputs[0]
-            self.users[node.inputs[0]] += self.users[node.outputs[0]] - 1
-        self.position.update(dict.fromkeys(node.outputs, len(self.nodes)))
-        self.nodes.append(node)
-
-    def made_by(self, name: str, *ops: str) -> Node | None:
-        node = self.nodes[self.position[name]] if name and name in self.position else None
-        return node if node is not None and node.op in ops and node.outputs[0] == name else None
-
-    def only_for_us(self, name: str, *ops: str) -> Node | None:
-        return self.made_by(name, *ops) if self.users[name] == 1 else None
-
-    def number(self, name: str) -> float | None:
-        value = self.constants.get(name)
-        return float(value) if value is not None and value.ndim == 0 else None
-
-    def axes(self, node: Node | None) -> list[int] | None:
-        """The constant axes of a reduction that keeps them."""
-        if node is None or not node.attributes.get("keepdims", 1):
-            return None
-        axes = self.constants[node.inputs[1]].tolist() if node.input(1) in self.constants else None
-        return axes or node.attributes.get("axes") or None
-
-    def transposed(self, name: str) -> str | None:
-        """A constant matrix, quantised or not, with its axes swapped."""
-        quantiser = self.made_by(name, ":FakeQuant")
-        values = self.constants.get(quantiser.inputs[0] if quantiser else name)
-        if values is None or values.ndim != 2 or values.dtype.kind in "iub":
-            return None
-        result, swapped = derived_name(name, "transposed"), derived_name(name, "transposed values")
-        if quantiser is None and result not in self.constants:
-            self.constants[result] = np.ascontiguousarray(values.T)
-        elif quantiser is not None and result not in self.position:
-            self.constants[swapped] = np.ascontiguousarray(values.T)
-            attributes = quantiser.attributes | {"axis": 1 - quantiser.attributes["axis"] % 2}
-            self.add(Node(":FakeQuant", quantiser.name, (swapped, *quantiser.inputs[1:]), (result,), attributes))
-        return result
-
-
-def _either_way(node: Node | None) -> Iterator[tuple[str, str]]:
-    if node is not None:
-        yield node.inputs[0], node.inputs[1]
-        yield node.inputs[1], node.inputs[0]
-
-
-def _linear(view: _View, node: Node) -> Node | None:
+def _linear(view: View, node: Node) -> Node | None:
     weight = view.transposed(node.inputs[1])
     return replace(node, op=":Linear", inputs=(node.inputs[0], weight)) if weight else None
 
 
-def _gemm_weight(view: _View, node: Node) -> Node | None:
+def _gemm_weight(view: View, node: Node) -> Node | None:
     weight = None if node.attributes.get("transB") else view.transposed(node.inputs[1])
     if weight is None:
         return None
     return replace(node, inputs=(node.inputs[0], weight, *node.inputs[2:]), attributes=node.attributes | {"transB": 1})
 
 
-def _transposed_weight(view: _View, node: Node) -> Node | None:
+def _transposed_weight(view: View, node: Node) -> Node | None:
     swapped = view.transposed(node.inputs[0]) if node.attributes.get("perm", [1, 0]) == [1, 0] else None
     return Node("Identity", node.name, (swapped,), node.outputs) if swapped else None
 
 
-def _bias(view: _View, node: Node) -> Node | None:
-    for result, bias in _either_way(node):
+def _bias(view: View, node: Node) -> Node | None:
+    for result, bias in either_way(node):
         layer = view.only_for_us(result, ":Linear", ":Normalise")
         if layer and not layer.input(2) and bias in view.constants:
             return replace(layer, inputs=(layer.inputs[0], layer.input(1), bias), outputs=node.outputs)
     return None
 
 
-def _gain(view: _View, node: Node) -> Node | None:
-    for result, gain in _either_way(node):
+def _gain(view: View, node: Node) -> Node | None:
+    for result, gain in either_way(node):
         layer = view.only_for_us(result, ":Normalise")
         if layer and len(layer.inputs) == 1 and gain in view.constants:
             return replace(layer, inputs=(layer.inputs[0], gain), outputs=node.outputs)
     return None
 
 
-def _normalise(view: _View, node: Node) -> Node | None:
+def _normalise(view: View, node: Node) -> Node | None:
     """x / sqrt(mean(x²) + epsilon) is an RMSNorm, and a LayerNorm if x has had its mean taken off."""
     quotients = [(node.inputs[0], node.inputs[1])] if node.op == "Div" else []
-    for x, factor in _either_way(node if node.op == "Mul" else None):
+    for x, factor in either_way(node if node.op == "Mul" else None):
         inverse = view.made_by(factor, "Reciprocal", "Div")
         if inverse and (inverse.op == "Reciprocal" or view.number(inverse.inputs[0]) == 1):
             quotients.append((x, inverse.inputs[-1]))
     for x, divisor in quotients:
         root = view.made_by(divisor, "Sqrt")
-        for variance, epsilon in _either_way(root and view.made_by(root.inputs[0], "Add")):
+        for variance, epsilon in either_way(root and view.made_by(root.inputs[0], "Add")):
             mean = view.made_by(variance, "ReduceMean")
             axes, small = view.axes(mean), view.number(epsilon)
             if mean and axes and small is not None and small >= 0 and _is_square(view, mean.inputs[0], x):
@@ -148,20 +91,20 @@ def _normalise(view: _View, node: Node) -> Node | None:
     return None
 
 
-def _is_square(view: _View, name: str, x: str) -> bool:
+def _is_square(view: View, name: str, x: str) -> bool:
     square = view.made_by(name, "Pow", "Mul")
     if square is None or not _same_value(view, square.inputs[0], x):
         return False
     return view.number(square.inputs[1]) == 2 if square.op == "Pow" else _same_value(view, square.inputs[1], x)
 
 
-def _same_value(view: _View, a: str, b: str) -> bool:
+def _same_value(view: View, a: str, b: str) -> bool:
     """Some exporters subtract the mean twice, once for the variance and once for the result."""
     first, second = view.made_by(a, "Sub"), view.made_by(b, "Sub")
     return a == b or (first is not None and second is not None and first.inputs == second.inputs)
 
 
-def _uncentred(view: _View, name: str, axes: list[int]) -> str | None:
+def _uncentred(view: View, name: str, axes: list[int]) -> str | None:
     difference = view.made_by(name, "Sub")
     mean = difference and view.made_by(difference.inputs[1], "ReduceMean")
     if difference and mean and mean.inputs[0] == difference.inputs[0] and view.axes(mean) == axes:
@@ -169,12 +112,12 @@ def _uncentred(view: _View, name: str, axes: list[int]) -> str | None:
     return None
 
 
-def _is_shape_of(view: _View, name: str, x: str) -> bool:
+def _is_shape_of(view: View, name: str, x: str) -> bool:
     shape = view.made_by(name, "Shape")
     return shape is not None and shape.inputs[0] == x and shape.attributes in ({}, {"start": 0})
 
 
-def _unit_length(view: _View, node: Node) -> Node | None:
+def _unit_length(view: View, node: Node) -> Node | None:
     x, divisor = node.inputs
     shape = ""
     epsilon: float | None = 0.0
@@ -189,7 +132,7 @@ def _unit_length(view: _View, node: Node) -> Node | None:
     return None
 
 
-def _activation(view: _View, node: Node) -> Node | None:
+def _activation(view: View, node: Node) -> Node | None:
     """Recognises an activation by its values, so that the order in which it was multiplied out does not matter."""
     region: list[Node] = []
     pending: list[tuple[int, str]] = []
@@ -210,7 +153,7 @@ def _activation(view: _View, node: Node) -> Node | None:
     return None
 
 
-def _probe(view: _View, region: list[Node], source: str) -> torch.Tensor:
+def _probe(view: View, region: list[Node], source: str) -> torch.Tensor:
     values = {source: torch.from_numpy(_PROBES)}
     for node in reversed(region):
         args = [values[n] if n in values else torch.tensor(view.number(n), dtype=torch.float64) for n in node.inputs]
@@ -220,7 +163,7 @@ def _probe(view: _View, region: list[Node], source: str) -> torch.Tensor:
     return values[region[0].outputs[0]]
 
 
-def _group_norm(view: _View, node: Node) -> Node | None:
+def _group_norm(view: View, node: Node) -> Node | None:
     """Exporters write GroupNorm as an InstanceNormalization between two reshapes."""
     norm = view.made_by(node.inputs[0], "InstanceNormalization")
     grouped = norm and view.made_by(norm.inputs[0], "Reshape")
@@ -236,8 +179,8 @@ def _group_norm(view: _View, node: Node) -> Node | None:
     return Node(":Normalise", norm.name, (x,), node.outputs, attributes)
 
 
-_RULES: dict[str, tuple[Callable[[_View, Node], Node | None], ...]] = {
-    "MatMul": (_linear,),
+_RULES: dict[str, tuple[Callable[[View, Node], Node | None], ...]] = {
+    "MatMul": (_linear, scaled_product, guarded_attention),
     "Gemm": (_gemm_weight,),
     "Transpose": (_transposed_weight,),
     "Add": (_bias,),

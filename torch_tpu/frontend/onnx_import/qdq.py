@@ -89,7 +89,8 @@ class QdqRewriter:
         """Records `twin`, and gives the node that makes the integers `name` from it."""
         self.twins[name] = twin
         storage = {"uint16": "int32", "int16": "int16", "uint8": "uint8"}.get(twin.grid.storage.name, "int8")
-        return self.apply(":Integers", node, twin.real, name, twin.grid, storage=storage)
+        grid = twin.grid
+        return self.apply(":Integers", node, twin.real, name, grid, qmin=grid.qmin, qmax=grid.qmax, storage=storage)
 
     def quantize(self, node: Node) -> list[Node]:
         declared = helper.tensor_dtype_to_np_dtype(node.attributes.get("output_dtype") or helper.TensorProto.UINT8)

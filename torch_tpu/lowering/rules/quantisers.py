@@ -1,11 +1,12 @@
 """The trained quantisers of Brevitas and ONNX models."""
 
 import numpy as np
+import torch
 
-from torch_tpu.frontend.fake_quant import FAKE_QUANT
+from torch_tpu.frontend.fake_quant import FAKE_QUANT, TO_INTEGERS
 from torch_tpu.ir import ops
-from torch_tpu.ir.tensors import DType, TensorType
-from torch_tpu.lowering.builder import Builder, Known, Unsupported, Value, affine
+from torch_tpu.ir.tensors import DType, Tensor, TensorType
+from torch_tpu.lowering.builder import Builder, Known, Unsupported, Value, affine, integer_type
 from torch_tpu.lowering.rules.registry import rule
 from torch_tpu.quant.float_graph import Pin
 
@@ -24,16 +25,42 @@ def fake_quant(b: Builder, x: Value, *, scale: Known, zero_point: Known, qmin: i
         below = _pin(b, x, steps, 0, -1, 0, nudge)
         return _pin(b, _scaled(b, below, 2.0, steps), steps, 0, -1, 1)
     if len(zeros) > 1:  # a tensor's type has one zero point
+        if mode == "half_even" and (zeros % 2).any() and qmax - qmin < 2**15 and _meets_ties(b, x, steps):
+            x = _pin(b, x, steps, 0, qmin - int(zeros.max()), qmax - int(zeros.min()))  # ONNX rounds first
         offsets = zeros * steps
         return _scaled(b, _pin(b, _scaled(b, x, 1.0, offsets), steps, 0, qmin, qmax, nudge), 1.0, -offsets)
     zero = float(zeros[0])
-    has_ties = bool(truncated) or (np.frexp(steps)[0] == 0.5).all()
-    if zero % 1 == 0 and not (zero % 2 and mode == "shifted_half_even" and has_ties):
+    if zero % 1 == 0 and not (zero % 2 and mode == "shifted_half_even" and (truncated or _meets_ties(b, x, steps))):
         return _pin(b, x, steps, int(zero), qmin, qmax, nudge)
     # The device adds a whole zero point after rounding. An even one commutes with that; the rest goes in before.
     even = int(zero - zero % 2)
     result = _scaled(b, _pin(b, x, steps, even, qmin, qmax, nudge + zero % 2), 1.0, -(zero % 2) * steps)
     return result if zero % 1 else _pin(b, result, steps, int(zero), qmin, qmax)
+
+
+@rule(TO_INTEGERS)
+def to_integers(b: Builder, steps: Value, *, qmin: int, qmax: int, dtype: torch.dtype) -> Value:
+    """The integer outputs of a quantised ONNX model."""
+    kind = TensorType(DType.U8, 1.0, 0, qmin, qmax) if dtype == torch.uint8 else integer_type(qmin, qmax)
+    return b.emit(Pin(type=kind), steps, kind=kind)
+
+
+def _meets_ties(b: Builder, x: Value, steps: np.ndarray) -> bool:
+    """Whether values half way between two steps are common, and not a matter of float error.
+
+    They are with power-of-two scales, and where `x` only adds or averages values on a simple multiple of this grid.
+    """
+    source: Tensor = x.tensor
+    ratios = steps
+    for op in reversed(b.emitted):
+        if source in op.outputs:
+            if isinstance(op, Pin):
+                ratios = steps / np.max(op.type.scale)
+            if not isinstance(op, ops.Movement | ops.Pool | ops.Reduce | ops.Resample | ops.WeightedSum):
+                break
+            source = op.inputs[0]
+    fractions = np.frexp(ratios)[0] * 256
+    return bool((np.frexp(steps)[0] == 0.5).all() or np.abs(fractions - np.rint(fractions)).max() < 1e-4)
 
 
 def _along_channels(b: Builder, x: Value, *constants: Known) -> tuple[Value, list[np.ndarray]]:

@@ -134,7 +134,10 @@ def hard_sigmoid(x: Tensor, *, alpha: float = 0.2, beta: float = 0.5) -> Tensor:
 
 @op("Gelu", limit=only(approximate=("none", "tanh")))
 def gelu(x: Tensor, *, approximate: str = "none") -> Tensor:
-    return F.gelu(x, approximate=approximate)
+    """On some CPUs torch's op has too few digits below −3 for the standard. A compiler gets the whole op."""
+    if approximate == "tanh" or x.dtype != torch.float32 or torch.compiler.is_compiling():
+        return F.gelu(x, approximate=approximate)
+    return x * 0.5 * torch.erfc(x * -(0.5**0.5))
 
 
 @op("Swish")

@@ -1,5 +1,7 @@
 """Ops that read or write a tensor at positions given by another."""
 
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -40,17 +42,34 @@ def gather_nd(x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
     return x[(*batches, *indices.unbind(-1))]
 
 
+def _numbered(shape: Sequence[int]) -> Tensor:
+    return torch.arange(math.prod(shape)).reshape(shape)
+
+
+def _overwritten(old: Tensor, new: Tensor, sources: Tensor) -> Tensor:
+    """Exporters write an assignment to a slice as a scatter to constant places. As a gather, the device can run it."""
+    return torch.cat([old, new]).index_select(0, sources.reshape(-1))
+
+
 @op("ScatterElements", limit=only(reduction=("none", *_REDUCTIONS)))
 def scatter_elements(x: Tensor, indices: Tensor, updates: Tensor, *, axis: int = 0, reduction: str = "none") -> Tensor:
     indices = _from_start(indices, x.shape[axis])
     if reduction == "none":
-        return x.scatter(axis, indices, updates)
+        sources = _numbered(x.shape).scatter(axis, indices, _numbered(updates.shape) + x.numel())
+        return _overwritten(x.reshape(-1), updates.reshape(-1), sources).reshape(x.shape)
     return x.scatter_reduce(axis, indices, updates, _REDUCTIONS[reduction])
 
 
-@op("ScatterND", limit=only(reduction=("none", "add")))
+@op("ScatterND", limit=only(reduction=("none", *_REDUCTIONS)))
 def scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, *, reduction: str = "none") -> Tensor:
-    return x.index_put(indices.unbind(-1), updates, accumulate=reduction == "add")
+    depth, coordinates = indices.shape[-1], indices.unbind(-1)
+    places, width = _numbered(x.shape[:depth]), math.prod(x.shape[depth:])
+    rows, new = x.reshape(places.numel(), width), updates.reshape(math.prod(indices.shape[:-1]), width)
+    if reduction == "none":
+        sources = places.index_put(coordinates, _numbered(indices.shape[:-1]) + places.numel())
+        return _overwritten(rows, new, sources).reshape(x.shape)
+    targets = places[coordinates].reshape(-1, 1).expand(new.shape)
+    return rows.scatter_reduce(0, targets, new, _REDUCTIONS[reduction]).reshape(x.shape)
 
 
 @op("Trilu", lists=("diagonal",))

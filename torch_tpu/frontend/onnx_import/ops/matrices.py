@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from torch_tpu.frontend.onnx_import.ops.movement import as_list
 from torch_tpu.frontend.onnx_import.registry import op
 
 
@@ -47,6 +48,46 @@ def gemm(
 @op("Einsum")
 def einsum(*operands: Tensor, equation: str) -> Tensor:
     return torch.einsum(equation.replace(" ", ""), *operands).to(operands[0].dtype)
+
+
+def _factor(a: Tensor, first: Any, second: Any) -> float | None:
+    """The product of two scalings, if they are plain numbers. In float16, scaling first keeps the sums in range."""
+    numbers = [as_list(part) for part in (first, second)]
+    if a.dtype != torch.float32 or any(len(part) != 1 or isinstance(part[0], Tensor | list) for part in numbers):
+        return None
+    return numbers[0][0] * numbers[1][0]
+
+
+@op(":ScaledMatMul", numbers=("first", "second"))
+def scaled_matmul(a: Tensor, b: Tensor, first: Any, second: Any) -> Tensor:
+    factor = _factor(a, first, second)
+    if factor is None or min(a.dim(), b.dim()) == 0:
+        return (a * torch.as_tensor(first, dtype=a.dtype)) @ (b * torch.as_tensor(second, dtype=b.dtype))
+    return (a @ b) * factor
+
+
+@op(":GuardedAttention", numbers=("first", "second"))
+def guarded_attention(
+    query: Tensor, keys: Tensor, first: Any, second: Any, value: Tensor, mask: Tensor | None = None
+) -> Tensor:
+    """`keys` come transposed, and `mask` is added to the scores."""
+    factor = _factor(query, first, second)
+    if factor is not None and _suits_whole_op(query, keys, value, mask):
+        return F.scaled_dot_product_attention(query, keys.transpose(-1, -2), value, mask, scale=factor)
+    scores = scaled_matmul(query, keys, first, second)
+    weights = F.softmax(scores if mask is None else scores + mask, -1)
+    return torch.where(weights.isnan(), 0.0, weights) @ value
+
+
+def _suits_whole_op(query: Tensor, keys: Tensor, value: Tensor, mask: Tensor | None) -> bool:
+    """torch's op does not let the mask widen the scores."""
+    if query.dim() < 2 or any(x.dim() != query.dim() or x.shape[:-2] != query.shape[:-2] for x in (keys, value)):
+        return False
+    scores = [*query.shape[:-1], keys.shape[-1]]
+    return mask is None or (
+        2 <= mask.dim() <= len(scores)
+        and all(size == 1 or size == scores[~i] for i, size in enumerate(mask.shape[::-1]))
+    )
 
 
 def _split_heads(x: Tensor, heads: int) -> Tensor:

@@ -119,6 +119,14 @@ def lp_normalization(x: Tensor, *, axis: int = -1, p: int = 2) -> Tensor:
     return F.normalize(x, float(p), axis, torch.finfo(x.dtype).tiny)
 
 
+@op("MeanVarianceNormalization")
+def mean_variance_norm(x: Tensor, *, axes: list[int] | None = None, epsilon: float = 1e-9) -> Tensor:
+    axes = [0, 2, 3] if axes is None else axes or list(range(x.dim()))
+    wide = x.float() if x.dtype.itemsize < 4 else x
+    centred = wide - wide.mean(axes, keepdim=True)
+    return (centred / ((centred * centred).mean(axes, keepdim=True).sqrt() + epsilon)).to(x.dtype)
+
+
 @op("LRN")
 def local_response_norm(x: Tensor, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0) -> Tensor:
     wide = x.float() if x.dtype.itemsize < 4 else x

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from torch_tpu.frontend.fake_quant import fake_quant
+from torch_tpu.frontend.fake_quant import fake_quant, to_integers
 from torch_tpu.frontend.onnx_import.graph import DTYPES, Node, type_name
 from torch_tpu.frontend.onnx_import.registry import op
 
@@ -20,9 +20,9 @@ def quantiser(x: Tensor, scale: Tensor, zero_point: Tensor, *, axis: int, qmin: 
 
 
 @op(":Integers")
-def integers(x: Tensor, scale: Tensor, zero_point: Tensor, *, axis: int, storage: str) -> Tensor:
-    steps = torch.round(x / _on_axis(scale, x, axis)) + _on_axis(zero_point, x, axis)
-    return steps.to(getattr(torch, storage))
+def integers(x: Tensor, scale: Tensor, zero_point: Tensor, *, axis: int, qmin: int, qmax: int, storage: str) -> Tensor:
+    steps = x.float() / _on_axis(scale, x, axis).float() + _on_axis(zero_point, x, axis).float()
+    return to_integers(steps, qmin, qmax, getattr(torch, storage))
 
 
 @op(":Real")

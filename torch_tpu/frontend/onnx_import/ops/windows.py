@@ -12,13 +12,16 @@ from torch_tpu.frontend.onnx_import.ops.movement import pad_axes
 from torch_tpu.frontend.onnx_import.registry import only, op
 
 Sizes = list[int] | None
+_CONVOLUTIONS = F.conv1d, F.conv2d, F.conv3d
+_AVERAGES = F.avg_pool1d, F.avg_pool2d, F.avg_pool3d
 
 
 def _refused_window(node: Node) -> str | None:
     if len(node.attributes.get("kernel_shape", ())) > 3:
         return "more than three spatial axes"
-    if node.op == "AveragePool" and any(step != 1 for step in node.attributes.get("dilations", ())):
-        return "dilations"
+    given = node.attributes
+    if given.get("ceil_mode") and given.get("count_include_pad") and max(given.get("dilations") or [1]) > 1:
+        return "dilations, ceil_mode and count_include_pad together"  # onnx and ONNX Runtime disagree on the result
     return only(auto_pad=("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"))(node)
 
 
@@ -59,7 +62,7 @@ def conv(
     begins, ends = _padding(x, _extents(weight.shape[2:], dilations), strides, auto_pad, pads)
     if begins != ends:
         x, begins = pad_axes(x, begins, ends), [0] * rank
-    return (F.conv1d, F.conv2d, F.conv3d)[rank - 1](x, weight, bias, strides, begins, dilations, group)
+    return _CONVOLUTIONS[rank - 1](x, weight, bias, strides, begins, dilations, group)
 
 
 @op("ConvTranspose", limit=_refused_window)
@@ -144,6 +147,14 @@ class _Pooling:
             for i in range(self.rank)
         ]
 
+    def means(self, padded: Tensor) -> Tensor:
+        """Each window's mean. torch's average pools have no dilation, so that one is a depthwise convolution."""
+        if self.extents == self.kernel:
+            return _AVERAGES[self.rank - 1](padded, self.kernel, self.strides)
+        channels = padded.shape[1]
+        weight = torch.full([channels, 1, *self.kernel], 1 / math.prod(self.kernel), dtype=padded.dtype)
+        return _CONVOLUTIONS[self.rank - 1](padded, weight, None, self.strides, 0, self.dilations, channels)
+
 
 @op("MaxPool", limit=_refused_window)
 def max_pool(
@@ -182,18 +193,38 @@ def average_pool(
     strides: Sizes = None,
 ) -> Tensor:
     pool = _Pooling(x, kernel_shape, strides, dilations, auto_pad, pads, ceil_mode)
-    run = (F.avg_pool1d, F.avg_pool2d, F.avg_pool3d)[pool.rank - 1]
-    rounds_up = pool.torch_ceil_mode()
+    rounds_up = pool.torch_ceil_mode() if pool.extents == pool.kernel else None
     fits = pool.rank < 3 or all(pool.sizes[i] >= pool.kernel[i] for i in range(3))  # torch's own limit in 3-D
     if rounds_up is not None and fits and (pool.begins == pool.ends or not count_include_pad):
-        return run(x, pool.kernel, pool.strides, pool.begins, rounds_up, bool(count_include_pad))
+        return _AVERAGES[pool.rank - 1](x, pool.kernel, pool.strides, pool.begins, rounds_up, bool(count_include_pad))
     reach, counted = pool.reach(), torch.ones([1, 1, *pool.sizes], dtype=x.dtype)
     if count_include_pad:
         counted = pad_axes(counted, pool.begins, pool.ends, value=1.0)
         counted = pad_axes(counted, [0] * pool.rank, [reach[i] - pool.ends[i] for i in range(pool.rank)])
     else:
         counted = pad_axes(counted, pool.begins, reach)
-    return run(pad_axes(x, pool.begins, reach), pool.kernel, pool.strides) / run(counted, pool.kernel, pool.strides)
+    return pool.means(pad_axes(x, pool.begins, reach)) / pool.means(counted)
+
+
+@op("LpPool", limit=_refused_window)
+def lp_pool(
+    x: Tensor,
+    *,
+    kernel_shape: list[int],
+    auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
+    dilations: Sizes = None,
+    p: int = 2,
+    pads: Sizes = None,
+    strides: Sizes = None,
+) -> Tensor:
+    pool = _Pooling(x, kernel_shape, strides, dilations, auto_pad, pads, ceil_mode)
+    return (pool.means(pad_axes(x.abs().pow(p), pool.begins, pool.reach())) * math.prod(pool.kernel)).pow(1 / p)
+
+
+@op("GlobalLpPool")
+def global_lp_pool(x: Tensor, *, p: int = 2) -> Tensor:
+    return x.abs().pow(p).sum(list(range(2, x.dim())), keepdim=True).pow(1 / p)
 
 
 @op("GlobalAveragePool")
