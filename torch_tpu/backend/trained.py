@@ -1,7 +1,8 @@
-"""Lets a Brevitas model be compiled directly: calls go to a converted copy, which is made again when the model changes."""
+"""Lets a Brevitas model be compiled directly: calls go to a converted copy, made again when the model changes."""
 
+import itertools
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -16,6 +17,30 @@ if TYPE_CHECKING:
 _MAX_COPIES = 4  # a truncating adaptive pool ties a copy to one image size
 
 
+class _ModelWatch:
+    """Notices new weights, a swapped module or a quantiser switched off.
+
+    Each quantiser is dozens of modules, so walking the model on every call would take as long as running it.
+    """
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        modules = list(model.modules())
+        self._tables: list[Any] = [part for m in modules for part in (m._parameters, m._buffers, m._modules) if part]
+        self._switches = [module for module in modules if hasattr(module, "disable_quant")]
+        self._members = list(self._current_members())  # held, so that no other object can take one of their ids
+        self._state = self._read()
+        self._weights = WeightWatch([*model.parameters(), *model.buffers()])
+
+    def _current_members(self) -> Iterator[Any]:
+        return itertools.chain.from_iterable([table.values() for table in self._tables])
+
+    def _read(self) -> tuple[list[int], list[Any]]:
+        return list(map(id, self._current_members())), [module.disable_quant for module in self._switches]
+
+    def holds(self) -> bool:
+        return self._read() == self._state and self._weights.holds(self._weights.weights)
+
+
 class TrainedModel:
     def __init__(self, model: torch.nn.Module, compile_module: Callable[..., Any]) -> None:
         self.model, self.compile_module = model, compile_module
@@ -28,13 +53,12 @@ class TrainedModel:
 
     def forget(self) -> None:
         self.copies: list[tuple[torch.nn.Module, Any, ModelNames]] = []
-        self.watch: WeightWatch | None = None
+        self.watch: _ModelWatch | None = None
 
     def call(self, call: "Call") -> Any:
         with self.lock:
-            weights = [*self.model.parameters(), *self.model.buffers()]
-            if self.watch is None or not self.watch.holds(weights):
-                self.copies, self.watch = [], WeightWatch(weights)
+            if self.watch is None or not self.watch.holds():
+                self.copies, self.watch = [], _ModelWatch(self.model)
                 call.session.sites.clear()
                 call.session.weights_changed()
             found = next(
