@@ -113,6 +113,16 @@ class SelfAttention(nn.Module):
         return self.attention(x, x, x, attn_mask=mask, need_weights=False)[0]
 
 
+class CrossAttention(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.attention = qnn.QuantMultiheadAttention(8, 2, add_bias_kv=True, add_zero_attn=True, packed_in_proj=False)
+
+    def forward(self, x):
+        x = x.transpose(0, 1)
+        return self.attention(x[:2], x, x)
+
+
 class DotProductAttention(nn.Module):
     def __init__(self):
         super().__init__()
@@ -149,6 +159,7 @@ MODELS = {
         lambda: chain(conv(weight_quant=quant.ShiftedUint8WeightPerChannelFloat), entry(**SHIFTED), **SHIFTED),
         IMAGE,
     ),
+    "unsigned_bit": (lambda: chain(conv(), qnn.QuantReLU(bit_width=1), conv(), entry()), IMAGE),
     "narrow": (lambda: chain(conv(), entry(bit_width=3, narrow_range=True), narrow_range=True), IMAGE),
     "floor": (lambda: chain(conv(weight_float_to_int_impl_type="ceil"), entry(float_to_int_impl_type="floor")), IMAGE),
     "bipolar": (
@@ -176,6 +187,10 @@ MODELS = {
     "conv1d": (lambda: chain(qnn.QuantConv1d(4, 6, 3, stride=2, padding="same", groups=2), entry()), (4, 9)),
     "conv3d": (lambda: chain(qnn.QuantConv3d(2, 3, 2), entry()), (2, 3, 4, 4)),
     "conv_transpose": (lambda: chain(qnn.QuantConvTranspose2d(4, 3, 3, 2, weight_quant=PER_CHANNEL), entry()), IMAGE),
+    "grouped_transpose": (
+        lambda: chain(qnn.QuantConvTranspose2d(4, 6, 3, groups=2), nn.BatchNorm2d(6), entry()),
+        IMAGE,
+    ),
     "linear": (lambda: chain(nn.Flatten(), qnn.QuantLinear(144, 7), nn.BatchNorm1d(7), entry()), IMAGE),
     "hard_tanh": (lambda: chain(conv(), qnn.QuantHardTanh(min_val=-0.5, max_val=0.5, bit_width=4)), IMAGE),
     "sigmoid": (lambda: chain(qnn.QuantSigmoid()), IMAGE),
@@ -205,6 +220,16 @@ MODELS = {
     "scale_bias": (lambda: chain(qnn.QuantScaleBias(4, bias=True), entry()), IMAGE),
     "attention": (SelfAttention, (5, 8)),
     "causal_attention": (lambda: SelfAttention(causal=True, packed_in_proj=False), (5, 8)),
+    "attention_with_quantised_scores": (
+        lambda: SelfAttention(
+            causal=True,
+            softmax_input_quant=quant.Int8ActPerTensorFloatMinMaxInit,
+            softmax_input_min_val=-2.0,
+            softmax_input_max_val=2.0,
+        ),
+        (5, 8),
+    ),
+    "cross_attention": (CrossAttention, (5, 8)),
     "dot_product_attention": (DotProductAttention, (2, 5, 4)),
 }
 

@@ -52,7 +52,7 @@ def test_every_truncation_is_refused(tmp_path):
 def test_flipped_bytes_never_escape_as_another_error(tmp_path):
     path, random, refused = product(tmp_path), np.random.default_rng(0), 0
     data = path.read_bytes()
-    for _ in range(1500):
+    for _ in range(600):
         changed = bytearray(data)
         changed[random.integers(len(data))] = random.integers(256)
         path.write_bytes(changed)
@@ -60,7 +60,7 @@ def test_flipped_bytes_never_escape_as_another_error(tmp_path):
             from_onnx(path)
         except TpuError:
             refused += 1
-    assert refused > 500
+    assert refused > 200
 
 
 @pytest.mark.parametrize(

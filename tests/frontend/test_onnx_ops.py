@@ -71,26 +71,26 @@ def window_sweep(count):
         yield random, noise(2, 4, *random.integers(7, 11, rank).tolist()), attributes
 
 
-@pytest.mark.parametrize("op", ["MaxPool", "AveragePool"])
+@pytest.mark.parametrize("op", ["MaxPool", "AveragePool", "LpPool"])
 def test_pool_sweep(op, tmp_path):
-    for index, (random, x, attributes) in enumerate(window_sweep(150)):
+    for index, (random, x, attributes) in enumerate(window_sweep(100)):
         attributes["ceil_mode"] = int("pads" in attributes and random.random() < 0.5)
         if op == "AveragePool":
             attributes["count_include_pad"] = int(random.integers(2))
-        elif "pads" in attributes:
+        if "pads" in attributes and not (attributes["ceil_mode"] and attributes.get("count_include_pad")):
             attributes["dilations"] = random.integers(1, 3, x.ndim - 2).tolist()
-        require_runtime_result(tmp_path, node(op, "x", **attributes), x - 5, trace=index < 6)
+        require_runtime_result(tmp_path, node(op, "x", **attributes), x - 5, trace=index < 3)
 
 
 @pytest.mark.parametrize("op", ["Conv", "ConvTranspose"])
 def test_conv_sweep(op, tmp_path):
-    for index, (random, x, attributes) in enumerate(window_sweep(150)):
+    for index, (random, x, attributes) in enumerate(window_sweep(100)):
         if "pads" in attributes:
             attributes["dilations"] = random.integers(1, 3, x.ndim - 2).tolist()
             if op == "ConvTranspose":
                 attributes["output_padding"] = random.integers(0, attributes["strides"]).tolist()
         constants = {"w": noise(4, 2, *attributes["kernel_shape"]), "b": noise(4)}
-        require_runtime_result(tmp_path, node(op, "x w b", group=2, **attributes), x, constants, trace=index < 6)
+        require_runtime_result(tmp_path, node(op, "x w b", group=2, **attributes), x, constants, trace=index < 3)
 
 
 def test_conv_transpose_with_output_padding_doubles_the_image(tmp_path):
@@ -106,7 +106,9 @@ def test_resize_sweep(mapping, tmp_path):
     targets = [("x _ to", [1.0, 1.0, 2.0, 3.0]), ("x _ to", [1.0, 1.0, 1.25, 0.7]), ("x _ _ to", [1, 2, 13, 1])]
     for mode, (inputs, target) in itertools.product(modes, targets):
         one = node("Resize", inputs, coordinate_transformation_mode=mapping, **mode)
-        require_runtime_result(tmp_path, one, noise(1, 2, 7, 10), {"to": target}, trace=mapping == "half_pixel")
+        require_runtime_result(
+            tmp_path, one, noise(1, 2, 7, 10), {"to": target}, trace=mapping == "half_pixel" and "_ _" in inputs
+        )
 
 
 def test_slice_sweep(tmp_path):
@@ -129,6 +131,19 @@ def test_recurrent_with_distinct_gates(op, gates, attributes, direction, tmp_pat
     inputs, outputs = ("x w r b _ h c", "y hn cn") if op == "LSTM" else ("x w r b _ h", "y hn")
     one = node(op, inputs, outputs, hidden_size=4, direction=direction, **attributes)
     require_runtime_result(tmp_path, one, noise(5, 2, 3), constants, trace=direction == "bidirectional")
+
+
+@pytest.mark.parametrize(
+    ("one", "constants"),
+    [
+        (node("GlobalLpPool", "x", p=2), {}),
+        (node("ScatterND", "x at new"), {"at": [[1, -1], [0, 2]], "new": noise(2, 4)}),
+        (node("ScatterND", "x at new", reduction="mul"), {"at": [[-1], [-1]], "new": noise(2, 3, 4)}),
+        (node("ScatterElements", "x at new", axis=-1), {"at": [[[-1, 0]], [[2, 1]]], "new": noise(2, 1, 2)}),
+    ],
+)
+def test_variants_that_the_standard_has_no_case_for(one, constants, tmp_path):
+    require_runtime_result(tmp_path, one, noise(2, 3, 4), constants, trace=True)
 
 
 def test_old_softmax_spans_the_trailing_axes(tmp_path):

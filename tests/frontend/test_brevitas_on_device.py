@@ -1,42 +1,27 @@
-"""Brevitas and ONNX models run on the device, in integers, with the scales that they brought."""
+"""Brevitas models run on the device, in integers, with the scales that they were trained with."""
 
 import copy
 import runpy
 from pathlib import Path
 
 import brevitas.nn as qnn
-import numpy as np
 import pytest
 import torch
-from brevitas.proxy import ActQuantProxyFromInjector, TruncQuantProxyFromInjector
-from onnxruntime.quantization import QuantFormat, QuantType
+import torch.nn.functional as F
+from brevitas import quant
 from torch import nn
 
 import torch_tpu
 from tests.frontend.brevitas_models import IMAGE, MODELS, build, chain, conv, entry, settle, values
-from tests.frontend.onnx_models import SmallNet, export, node, quantise, run_runtime, save
-from tests.harness import assert_device_equals_reference
+from tests.frontend.on_device import integer_program, on_device, require_within_a_step
+from tests.harness import Model
 from torch_tpu.frontend.fake_quant import fake_quant
 
 pytestmark = pytest.mark.filterwarnings("ignore:Computing zero point")
 EXAMPLE = Path(__file__).parents[2] / "examples" / "brevitas_digits.py"
 
-
-def on_device(model, **options):
-    return torch.compile(model, backend="tpu", options={"fallback": "error", **options})
-
-
-def require_within_a_step(found, expected, share=0.01):
-    """For quantised outputs. Brevitas and ONNX Runtime sum in float32, so a near tie may go either way."""
-    for ours, theirs in zip(values(found), values(expected), strict=True):
-        gaps = theirs.unique().diff()
-        step = float(gaps[gaps > 1e-6].min())
-        assert (ours - theirs).abs().max() <= 1.05 * step + 1e-6
-        assert ((ours - theirs).abs() > step / 4).float().mean() <= share
-
-
 # These end in an accumulator, not in a quantiser.
-UNROUNDED = {"adaptive_pool", "attention", "causal_attention", "dot_product_attention"}
+UNROUNDED = {"adaptive_pool", *(name for name in MODELS if "attention" in name)}
 # The share of values that may be a step off, where there are many ties or a table reads a 16-bit accumulator.
 TIES = {"bilinear": 0.1, "conv_16_bits": 0.05, "add": 0.25, "sigmoid_after_conv": 0.03}
 
@@ -44,25 +29,15 @@ TIES = {"bilinear": 0.1, "conv_16_bits": 0.05, "add": 0.25, "sigmoid_after_conv"
 @pytest.mark.parametrize("name", MODELS)
 def test_brevitas_layer_needs_no_calibration(name):
     model, shape = build(name)
-    x, compiled = torch.randn(16, *shape), on_device(model)
-    found, expected = compiled(x), model(x)
+    x = torch.randn(16, *shape)
+    found, expected = integer_program(on_device(model), x)(x), model(x)
     if name in UNROUNDED:
-        assert (found - expected).norm() <= 0.01 * expected.norm()
+        for ours, theirs in zip(values(found), values(expected), strict=True):
+            assert (ours - theirs).norm() <= 0.01 * theirs.norm()
     elif name == "per_channel_activation":
         require_within_a_step(found.unbind(1), expected.unbind(1))
     else:
         require_within_a_step(found, expected, TIES.get(name, 0.01))
-    require_integers_only(compiled, x)
-
-
-def require_integers_only(compiled, x):
-    """No float between the first quantise and the last dequantise, and the device equal to the reference."""
-    program = torch_tpu.export(compiled, x)
-    graph = program._executable.graph
-    inputs = {port.tensor for port in graph.inputs}
-    inner = {op.output for op in graph.ops if op.inputs[0] not in inputs} - {port.tensor for port in graph.outputs}
-    assert not [tensor.name for tensor in inner if tensor.dtype.is_float]
-    assert_device_equals_reference(program, x)
 
 
 @pytest.mark.parametrize("name", ["rounding_pool", "flooring_pool", "narrowing_pool", "shifted_pool"])
@@ -74,18 +49,15 @@ def test_truncating_pool_is_brevitas_own_output(name):
     assert torch.equal(found.scale, expected.scale)
 
 
-@pytest.mark.parametrize("power_of_two", [False, True])
-@pytest.mark.parametrize("bits", [8, 4, 2])
+@pytest.mark.parametrize(("bits", "power_of_two"), [(8, True), (4, False), (2, True)])
 def test_residual_net_on_digits(bits, power_of_two):
     example = runpy.run_path(str(EXAMPLE))
     train_images, train_labels, images, _ = example["digits"]()
     torch.manual_seed(0)
     model = example["train"](example["ResidualNet"](bits, power_of_two, 8), train_images[:640], train_labels[:640], 1)
-    compiled = on_device(model)
-    found, expected = compiled(images), model(images).detach()
+    found, expected = integer_program(on_device(model), images)(images), model(images).detach()
     assert (found.argmax(1) == expected.argmax(1)).float().mean() >= 0.995
     assert torch.equal(found, expected) or not power_of_two
-    require_integers_only(compiled, images)
     if not power_of_two:
         x, stem, tail = images[:64], model.stem, model.tail
         for layers in ([model.pixels, stem], [stem[1], model.branch[:2]], tail, [tail[2], model.pool]):
@@ -103,7 +75,9 @@ class Snap(nn.Module):
 
     def forward(self, x):
         x = fake_quant(x, torch.tensor(1 / 16), torch.tensor(0.0), -128, 127, "half_even")
-        return fake_quant(x, self.scale, self.zero_point, *((-1, 1) if self.rounding == "sign" else (0, 15)), self.rounding)
+        return fake_quant(
+            x, self.scale, self.zero_point, *((-1, 1) if self.rounding == "sign" else (0, 15)), self.rounding
+        )
 
 
 @pytest.mark.parametrize(
@@ -115,12 +89,86 @@ class Snap(nn.Module):
         (0.25, 0.0, "sign"),
         ([0.25, 0.5], 0.0, "sign"),
         ([0.25, 0.5], [3.0, 8.0], "shifted_half_even"),
+        ([0.25, 0.5], [3.0, 8.0], "half_even"),
         (0.25, [3.0, 8.0], "floor"),
     ],
 )
 def test_every_tie_goes_the_quantisers_way(scale, zero_point, rounding):
     model, x = Snap(scale, zero_point, rounding).eval(), (torch.arange(-128, 128) / 16).unsqueeze(1).repeat(1, 2)
     assert torch.equal(on_device(model)(x), model(x))
+
+
+@pytest.mark.parametrize("rounding", ["half_even", "shifted_half_even"])
+@pytest.mark.parametrize("zero_point", [101.0, 102.0])
+def test_ties_of_an_average_on_a_float_scale(zero_point, rounding):
+    """The truth is worked out on the integers, since in float32 a tie may be missed by an ulp."""
+    scale = 0.0371
+
+    def snap(x):
+        return fake_quant(x, torch.tensor(scale), torch.tensor(zero_point), 0, 255, rounding)
+
+    steps = torch.randint(-100, 100, (4, 3, 8, 8)).float()
+    before = zero_point if rounding == "shifted_half_even" else 0
+    expected = (F.avg_pool2d(steps, 2) + before).round() - before
+    found = on_device(Model(lambda m, x: snap(F.avg_pool2d(snap(x), 2))))(steps * scale)
+    assert torch.equal((found / scale).round(), expected)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"weight_bit_width": 4, "weight_narrow_range": False},
+        {"weight_bit_width": 2},
+        {"weight_quant": quant.SignedBinaryWeightPerTensorConst},
+        {"weight_bit_width": 4, "weight_quant": quant.ShiftedUint8WeightPerChannelFloat},
+    ],
+)
+def test_weights_of_four_bits_or_fewer_are_packed(options):
+    model = settle(chain(qnn.QuantLinear(512, 512, **options), entry()), (512,))
+    x = torch.randn(4, 512)
+    program = integer_program(on_device(model), x)
+    require_within_a_step(program(x), model(x))
+    weights = model[1].weight.numel()
+    assert weights / 2 <= program.stats.weight_bytes < 0.65 * weights
+    assert program.stats.ddr_bytes < 0.75 * weights
+
+
+class PaddedAttention(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.attention = qnn.QuantMultiheadAttention(64, 1, batch_first=True)
+
+    def forward(self, x, padding=None):
+        return self.attention(x, x, x, key_padding_mask=padding)
+
+
+def test_attention_gives_padding_no_weight():
+    model, x = settle(PaddedAttention(), (9, 64)), torch.randn(3, 9, 64)
+    padding = torch.arange(9) >= torch.tensor([[9], [4], [1]])
+    (result, weights), expected = integer_program(on_device(model), x, padding)(x, padding), model(x, padding)
+    assert not weights.transpose(1, 2)[padding].any()
+    require_within_a_step(weights, expected[1], share=0.03)
+    assert (result - expected[0]).norm() < 0.01 * expected[0].norm()
+
+
+@pytest.mark.parametrize("tail", [nn.LogSoftmax(1), Model(lambda m, x: x.exp().sum(1).log())])
+def test_function_too_steep_for_a_worst_case_range_is_a_gap(tail):
+    model = settle(chain(nn.Flatten(), qnn.QuantLinear(144, 10), tail), IMAGE)
+    x, compiled = torch.randn(8, *IMAGE), on_device(model)
+    torch.testing.assert_close(compiled(x), model(x).detach(), rtol=1e-4, atol=1e-4)
+    assert torch_tpu.explain(compiled, x).gaps
+
+
+def test_quantised_weights_alone_are_kept_through_calibration():
+    model = settle(nn.Sequential(conv(weight_bit_width=3), nn.ReLU(), conv(weight_bit_width=3)), IMAGE)
+    x, compiled = torch.randn(8, *IMAGE), on_device(model)
+    assert [name[0] for name in torch_tpu.explain(compiled, x).gaps] == ["0", "2"]
+    with torch_tpu.calibrate(compiled):
+        compiled(x)
+    program = integer_program(compiled, x)
+    for op, layer in zip(program.ops, (model[0], model[2]), strict=True):
+        assert op.weight.data.tolist() == layer.quant_weight().int().permute(0, 2, 3, 1).tolist()
+    assert (program(x) - model(x)).norm() < 0.02 * model(x).norm()
 
 
 def test_batch_norm_does_not_round_the_weights_again():
@@ -144,10 +192,11 @@ def test_calibration_fills_only_the_gaps():
     x, compiled = torch.randn(32, *IMAGE), on_device(model)
     expected = model(x).detach()
     torch.testing.assert_close(compiled(x), expected, rtol=1e-4, atol=1e-4)
+    assert torch_tpu.explain(compiled, x).gaps == ["1", "3"]
     with torch_tpu.calibrate(compiled):
         compiled(x)
     assert 0 < (compiled(x) - expected).norm() < 0.02 * expected.norm()
-    require_integers_only(compiled, x)
+    integer_program(compiled, x)
 
 
 def test_model_trains_on_and_the_device_follows():
@@ -163,6 +212,23 @@ def test_model_trains_on_and_the_device_follows():
     require_within_a_step(compiled(x), model(x))
 
 
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda model: setattr(model[1].weight_quant, "disable_quant", True),
+        lambda model: setattr(model[1], "bias", nn.Parameter(model[1].bias.detach() + 1)),
+        lambda model: model.__setitem__(2, nn.Identity().eval()),
+    ],
+)
+def test_device_follows_a_change_to_the_modules(change):
+    model, shape = build("conv_2_bits")
+    x, compiled = torch.randn(8, *shape), on_device(model)
+    before = compiled(x)
+    change(model)
+    assert not torch.equal(compiled(x), before)
+    require_within_a_step(compiled(x), model(x))
+
+
 def test_each_image_size_gets_brevitas_own_scale():
     model, _ = build("adaptive_pool")
     compiled = on_device(model)
@@ -174,47 +240,3 @@ def test_unsupported_quantiser_is_refused_by_compile():
     model = settle(nn.Sequential(entry(float_to_int_impl_type="ceil")), IMAGE)
     with pytest.raises(torch_tpu.TpuError, match=r"0\.act_quant.*CeilSte"):
         torch.compile(model, backend="tpu")(torch.randn(2, *IMAGE))
-
-
-@pytest.mark.parametrize("dynamo", [False, True])
-def test_float_onnx_file_takes_the_same_road(dynamo, tmp_path):
-    torch.manual_seed(0)
-    model, x = SmallNet(), torch.randn(32, 3, 8, 8)
-    path = export(model, (x,), tmp_path / "model.onnx", dynamo=dynamo)
-    expected, errors = run_runtime(path, x), []
-    for compiled in (on_device(model), on_device(torch_tpu.from_onnx(path))):
-        torch.testing.assert_close(compiled(x[:5]), expected[:5], rtol=1e-4, atol=1e-5)
-        with torch_tpu.calibrate(compiled):
-            compiled(x)
-        errors.append((compiled(x) - expected).norm())
-    assert 0 < errors[1] < 1.5 * errors[0]
-    require_integers_only(compiled, x)
-
-
-@pytest.mark.parametrize(
-    "options",
-    [
-        {},
-        {"per_channel": True, "activation_type": QuantType.QUInt8, "weight_type": QuantType.QUInt8},
-        {"activation_type": QuantType.QUInt16, "weight_type": QuantType.QInt4},
-        {"quant_format": QuantFormat.QOperator, "activation_type": QuantType.QUInt8, "weight_type": QuantType.QUInt8},
-    ],
-)
-def test_quantised_onnx_file_needs_no_calibration(options, tmp_path):
-    torch.manual_seed(0)
-    x = torch.randn(64, 3, 8, 8)
-    path = quantise(export(SmallNet(), (x,), tmp_path / "model.onnx", opset=17), [x], **options)
-    compiled = on_device(torch_tpu.from_onnx(path))
-    wide = options.get("activation_type") == QuantType.QUInt16  # a table is good to one step of 16 bits, no more
-    require_within_a_step(compiled(x), run_runtime(path, x), share=1 if wide else 0.05)
-    require_integers_only(compiled, x)
-
-
-def test_onnx_conv_transpose_keeps_its_size_and_name(tmp_path):
-    torch.manual_seed(0)
-    layer = node("ConvTranspose", "x w", name="/up/Deconv", strides=[2, 2], pads=[1] * 4, output_padding=[1, 1])
-    path = save(tmp_path, [layer], {"x": [1, 2, 28, 28]}, constants={"w": torch.randn(2, 3, 3, 3)})
-    x, compiled = torch.randn(1, 2, 28, 28), on_device(torch_tpu.from_onnx(path), overrides={"/up/*": "f32"})
-    assert compiled(x).shape == (1, 3, 56, 56)
-    torch.testing.assert_close(compiled(x), run_runtime(path, x), rtol=1e-4, atol=1e-5)
-    assert "/up/Deconv" in [op.name for op in torch_tpu.export(compiled, x).ops]
