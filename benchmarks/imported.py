@@ -1,14 +1,14 @@
-"""Checks imported ResNets on the device against the tools that made them: Brevitas and ONNX Runtime.
+"""Checks imported models on the device against the tools that made them: Brevitas and ONNX Runtime.
 
-    python -m benchmarks.imported IMAGENET [--only brevitas onnx qdq] [--limit N]
+    python -m benchmarks.imported IMAGENET [--only PART ...] [--limit N] [--files FOLDER]
 
 IMAGENET holds `calibration/` and `evaluation/`; see `datasets.py`. The weights come from the Hugging Face hub.
 """
 
 import argparse
+import functools
 import tempfile
-import time
-from collections.abc import Callable
+import warnings
 from pathlib import Path
 
 import onnxruntime
@@ -20,31 +20,47 @@ from onnxruntime import quantization
 
 import torch_tpu
 from benchmarks import datasets
+from benchmarks.imported_digits import digits
+from benchmarks.timing import cpu_name
 
 BATCH = 10
-Model = Callable[[torch.Tensor], torch.Tensor]
+FLOAT_IMAGES = 100  # enough to show that two float results match
 
 
-class Scorer:
-    def __init__(self, images: torch.Tensor, labels: torch.Tensor) -> None:
-        self.images, self.labels = images, labels
+class Data:
+    def __init__(self, imagenet, limit, folder):
+        self.calibration, _ = datasets.images(imagenet, "calibration")
+        self.images, self.labels = datasets.images(imagenet, "evaluation", limit=limit)
+        self.folder = folder
 
-    def row(self, name: str, model: Model, peer: torch.Tensor | None = None) -> torch.Tensor:
-        """Prints one line and returns the logits. `peer` holds the logits that it is compared with."""
-        with torch.no_grad():
-            model(self.images[:BATCH])
-            start = time.perf_counter()
-            logits = datasets.predict(model, self.images, BATCH)
-            each = (time.perf_counter() - start) / len(self.images)
-        line = f"  {name:<40} top-1 {(logits.argmax(1) == self.labels).float().mean():7.2%}  {1e3 * each:6.1f} ms"
-        if peer is not None:
-            agreement = (logits.argmax(1) == peer.argmax(1)).float().mean()
-            line += f"  agreement {agreement:7.2%}  largest difference {(logits - peer).abs().max():.1e}"
-        print(line, flush=True)
-        return logits
+    def logits(self, model, count=None):
+        return datasets.predict(model, self.images[:count], BATCH)
+
+    @functools.cached_property
+    def direct(self):
+        return self.logits(on_device(resnet(50), self.calibration))
+
+    def exported(self, dynamo):
+        path = self.folder / f"resnet50_{dynamo}.onnx"
+        sizes = (
+            {"dynamic_shapes": [{0: "batch"}], "verbose": False} if dynamo else {"dynamic_axes": {"x": {0: "batch"}}}
+        )
+        if not path.exists():
+            torch.onnx.export(resnet(50), (self.calibration[:2],), path, input_names=["x"], dynamo=dynamo, **sizes)
+        return path
+
+    def row(self, name, ours, peer_name, peer):
+        labels = self.labels[: len(ours)]
+        found = datasets.scores(ours, peer, labels)
+        error = (ours - peer).abs().max() / peer.abs().max()
+        print(
+            f"| {name} | {peer_name} | {len(ours)} | {found['top1']:.2f} | {found['top1'] + found['drop']:.2f} "
+            f"| {found['agreement']:.1f} | {error:.1e} |",
+            flush=True,
+        )
 
 
-def on_device(model: torch.nn.Module, calibration: torch.Tensor | None = None, **options: str) -> Model:
+def on_device(model, calibration=None, **options):
     """With `fallback="error"`, a result means that no op ran on the host."""
     compiled = torch.compile(model, backend="tpu", options={"fallback": "error", **options})
     if calibration is not None:
@@ -54,74 +70,83 @@ def on_device(model: torch.nn.Module, calibration: torch.Tensor | None = None, *
     return compiled
 
 
-def in_runtime(path: Path) -> Model:
-    session = onnxruntime.InferenceSession(path)
+def in_runtime(path):
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
+    options.add_session_config_entry("session.x64quantprecision", "1")  # or u8 × s8 saturates on CPUs without VNNI
+    session = onnxruntime.InferenceSession(path, options)
     return lambda x: torch.from_numpy(session.run(None, {"x": x.numpy()})[0])
 
 
-def resnet(depth: int) -> torch.nn.Module:
+def resnet(depth):
     return timm.create_model(f"resnet{depth}.a1_in1k", pretrained=True).eval()
 
 
-def exported(example: torch.Tensor, path: Path, dynamo: bool) -> Path:
-    sizes = {"dynamic_shapes": [{0: "batch"}], "verbose": False} if dynamo else {"dynamic_axes": {"x": {0: "batch"}}}
-    torch.onnx.export(resnet(50), (example,), path, input_names=["x"], dynamo=dynamo, **sizes)
-    return path
-
-
-def brevitas_ptq(scorer: Scorer, calibration: torch.Tensor, folder: Path) -> None:
-    print("ResNet-18 after Brevitas's post-training quantisation, with no calibration of ours")
+def brevitas_ptq(data):
     model = quantize(preprocess_for_quantize(resnet(18), equalize_iters=20)).eval()
     for mode in (calibration_mode, bias_correction_mode):
         with torch.no_grad(), mode(model):
-            for batch in calibration.split(BATCH):
+            for batch in data.calibration.split(BATCH):
                 model(batch)
-    peer = scorer.row("Brevitas", model)
-    scorer.row("device", on_device(model), peer)
+    data.row("ResNet-18, Brevitas's PTQ", data.logits(on_device(model)), "Brevitas", data.logits(model))
 
 
-def onnx_float(scorer: Scorer, calibration: torch.Tensor, folder: Path) -> None:
-    print("ResNet-50 from each of torch's exporters: f32 against ONNX Runtime, int8 against the direct road")
-    direct = scorer.row("torch.compile of the module, int8", on_device(resnet(50), calibration))
-    for dynamo, name in ((False, "TorchScript exporter"), (True, "torch.export exporter")):
-        path = exported(calibration[:2], folder / f"resnet50_{dynamo}.onnx", dynamo)
-        peer = scorer.row(f"{name}, ONNX Runtime f32", in_runtime(path))
-        scorer.row(f"{name}, device f32", on_device(torch_tpu.from_onnx(path), precision="f32"), peer)
-        scorer.row(f"{name}, device int8", on_device(torch_tpu.from_onnx(path), calibration), direct)
+def onnx_float(data, dynamo):
+    path, name = data.exported(dynamo), f"ResNet-50, {'torch.export' if dynamo else 'TorchScript'} exporter"
+    ours = data.logits(on_device(torch_tpu.from_onnx(path), precision="f32"), FLOAT_IMAGES)
+    data.row(f"{name}, f32", ours, "ONNX Runtime", data.logits(in_runtime(path), FLOAT_IMAGES))
+    ours = data.logits(on_device(torch_tpu.from_onnx(path), data.calibration))
+    data.row(f"{name}, int8", ours, "the module, compiled to int8", data.direct)
 
 
-def onnx_qdq(scorer: Scorer, calibration: torch.Tensor, folder: Path) -> None:
-    print("ONNX Runtime's QDQ file of ResNet-50 (per channel, u8 × u8), with no calibration of ours")
-
+def onnx_qdq(data, weights):
     class Reader(quantization.CalibrationDataReader):
-        feeds = iter([{"x": batch.numpy()} for batch in calibration.split(BATCH)])
+        feeds = iter([{"x": batch.numpy()} for batch in data.calibration.split(BATCH)])
 
-        def get_next(self) -> dict | None:
+        def get_next(self):
             return next(self.feeds, None)
 
-    path, unsigned = folder / "qdq.onnx", quantization.QuantType.QUInt8  # u8 × s8 saturates on CPUs without VNNI
-    source = exported(calibration[:2], folder / "resnet50.onnx", dynamo=False)
-    quantization.quantize_static(
-        source, path, Reader(), per_channel=True, activation_type=unsigned, weight_type=unsigned
-    )
-    peer = scorer.row("ONNX Runtime", in_runtime(path))
-    scorer.row("device", on_device(torch_tpu.from_onnx(path)), peer)
+    path = data.folder / f"qdq_{weights}.onnx"
+    types = {"s8": quantization.QuantType.QInt8, "u8": quantization.QuantType.QUInt8}
+    if not path.exists():
+        source = data.exported(dynamo=False)
+        quantization.quantize_static(
+            source, path, Reader(), per_channel=True, activation_type=types["u8"], weight_type=types[weights]
+        )
+    ours = data.logits(on_device(torch_tpu.from_onnx(path)))
+    data.row(f"ResNet-50, QDQ file, u8 × {weights}", ours, "ONNX Runtime", data.logits(in_runtime(path)))
 
 
-PARTS = {"brevitas": brevitas_ptq, "onnx": onnx_float, "qdq": onnx_qdq}
+RESNETS = {
+    "brevitas": brevitas_ptq,
+    "torchscript": functools.partial(onnx_float, dynamo=False),
+    "export": functools.partial(onnx_float, dynamo=True),
+    "qdq": functools.partial(onnx_qdq, weights="s8"),
+    "qdq-u8": functools.partial(onnx_qdq, weights="u8"),
+}
 
 
-def main() -> None:
+def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("imagenet", type=Path)
-    parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
+    parser.add_argument("--only", nargs="+", choices=["digits", *RESNETS], default=["digits", *RESNETS])
     parser.add_argument("--limit", type=int, help="score only the first N images")
+    parser.add_argument("--files", type=Path, help="keep the ONNX files in this folder, and use those already there")
     options = parser.parse_args()
-    calibration, _ = datasets.images(options.imagenet, "calibration")
-    scorer = Scorer(*datasets.images(options.imagenet, "evaluation", limit=options.limit))
-    with tempfile.TemporaryDirectory() as folder:
-        for part in options.only:
-            PARTS[part](scorer, calibration, Path(folder))
+    warnings.filterwarnings("ignore", module="brevitas|onnx|torch.onnx")
+    print(f"{cpu_name()}\n")
+    if "digits" in options.only:
+        digits()
+    if parts := [RESNETS[name] for name in options.only if name in RESNETS]:
+        print(
+            "| On the device | Peer | Images | Top-1 % | Peer's top-1 % | Agreement % | Largest error ÷ largest logit |"
+        )
+        print("|---|---|---|---|---|---|---|")
+        with tempfile.TemporaryDirectory() as folder:
+            data = Data(options.imagenet, options.limit, options.files or Path(folder))
+            data.folder.mkdir(parents=True, exist_ok=True)
+            for part in parts:
+                part(data)
 
 
 if __name__ == "__main__":
