@@ -1,7 +1,7 @@
 """Reads the benchmarks' data folders.
 
 An image folder has `calibration/` and `evaluation/`, each with 224×224 pictures named by their ImageNet-1k class index.
-github.com/EliSchwartz/imagenet-sample-images has one picture for each class. A sentence folder has `calibration.tsv` and
+github.com/EliSchwartz/imagenet-sample-images has a picture for each class. A sentence folder has `calibration.tsv` and
 `evaluation.tsv`, with `sentence<TAB>label` lines from the Stanford Sentiment Treebank (Socher et al., 2013).
 """
 

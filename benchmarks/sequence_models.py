@@ -16,7 +16,7 @@ class LstmClassifier(nn.Module):
 
 
 class MambaBlock(nn.Module):
-    """The block of Gu and Dao (2023) with its residual, on [batch, steps, width]. The selective scan is a Python loop."""
+    """The block of Gu and Dao (2023) with its residual, on [batch, steps, width]. Its scan is a Python loop."""
 
     def __init__(self, width=32, state=8, kernel=4):
         super().__init__()

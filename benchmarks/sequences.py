@@ -19,7 +19,7 @@ NEW_TOKENS = 8
 
 
 class Case(NamedTuple):
-    """Batches are keyword arguments. `read` takes what matters from a batch's output, and `judge` scores two lists of that."""
+    """Batches are keyword arguments. `read` takes what matters from an output, and `judge` scores two such lists."""
 
     model: Any
     calibration: list[dict]

@@ -1,9 +1,10 @@
-"""The specification: each op on whole tensors, in plain NumPy with wide integers. It shares nothing with the kernels."""
+"""The specification: each op on whole tensors, in plain NumPy with wide integers. The kernels share none of it."""
 
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import singledispatch
+from typing import Any
 
 import numpy as np
 import scipy
@@ -94,7 +95,7 @@ def shift_round(total: Array, rshift: Array, rounding: str) -> Array:
     return floor + ((twice_rest > unit) | ((twice_rest == unit) & tie_goes_up))
 
 
-_FUNCTIONS: dict[str, Callable[..., Array]] = {
+_FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{name: getattr(np, name) for name in ("abs", "floor", "sqrt", "exp", "log", "sin", "cos", "tanh", "add")},
     "round": np.rint,
     "erf": lambda x: scipy.special.erf(x),  # SciPy imports its parts on first use, and this one is slow
@@ -137,7 +138,7 @@ def _finish(op: ops.Op, terms: list[Array]) -> Array:
     total = sum(term * factor for term, factor in zip(terms, end.multiplier, strict=True)) + end.offset
     if out.dtype.is_float:
         return np.clip(np.ldexp(total.astype(np.float32), -end.rshift), *np.array(end.clamp, np.float32))
-    return np.clip(shift_round(total, end.rshift, end.rounding) + out.zero_point, *map(int, end.clamp))
+    return np.clip(shift_round(total, end.rshift, end.rounding) + out.zero_point, int(end.clamp[0]), int(end.clamp[1]))
 
 
 def _product(op: ops.Op, a: Array, b: Array) -> Array:
@@ -170,7 +171,7 @@ def _conv(op: ops.Conv, x: Array) -> Array:
     assert op.weight.data is not None
     total = np.zeros(op.output.shape, x.dtype)
     for tap, seen in _taps(op, x, 0):
-        weight = op.weight.data[(slice(None), *tap)]
+        weight = np.moveaxis(op.weight.data, 0, -2)[tap]
         if op.depthwise:
             total += seen * weight[:, 0].astype(x.dtype)
             continue

@@ -16,7 +16,7 @@ PORT_DTYPES = (*FLOAT_PORTS, "bool", "uint8", "int8", "int16", "int32", "int64")
 class Port:
     """An input or output as the user sees it: `shape` and `dtype` are torch's.
 
-    The device's tensor is the user's with its axes in `order`; a scalar counts as shape (1,). A float port on an integer
+    The device's tensor is the user's with its axes in `order`; a scalar has shape (1,). A float port on an integer
     tensor quantises on the way in, as `Convert` does but refusing NaN, and dequantises on the way out. Any other port
     passes stored values as they are, and refuses an integer outside the tensor's [qmin, qmax].
     """
@@ -60,7 +60,7 @@ class Scan(Op, kind="scan"):
     """Runs `body` once for each step along the first axis of the sequences, last step first if `reverse`.
 
     Inputs are `carries` initial states, then sequences. Outputs are the final states, then each step's results, stacked
-    in the sequences' order. The body takes and returns the same lists, for one step. Only the tensors of its ports count.
+    in the sequences' order. The body takes and returns the same lists, for one step. Only its ports' tensors count.
     """
 
     body: Graph

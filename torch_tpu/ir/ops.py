@@ -1,8 +1,8 @@
 """The op set. Each op states its rules, the input that an output tile needs, and how large its terms can be.
 
 An arithmetic op has float inputs and an `Affine` epilogue, or integer inputs and a `Requant`. Integer inputs count as
-q − zero_point, so padding counts as 0. Float ops compute in f32, whatever their storage. `device_sim/reference.py` is the
-specification of each op's arithmetic.
+q − zero_point, so padding counts as 0. Float ops compute in f32, whatever their storage. `device_sim/reference.py` is
+the specification of each op's arithmetic.
 """
 
 import math
@@ -549,7 +549,7 @@ class Reshape(Movement, kind="reshape"):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Strided(Movement, kind="strided"):
-    """Permutes, slices and repeats: output axis j walks input axis order[j] from starts[j] by steps[j], which may be 0."""
+    """Permutes, slices and repeats: output axis j walks input axis order[j] from starts[j] by steps[j] ≥ 0."""
 
     order: tuple[int, ...]
     starts: tuple[int, ...]

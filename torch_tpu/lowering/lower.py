@@ -86,7 +86,7 @@ def _ports(nodes: Sequence[fx.Node], values: Sequence[Any]) -> tuple[Port, ...]:
 
 def _input_order(node: fx.Node) -> tuple[int, ...]:
     """Channels last if the input reaches a convolution or its like with its rank unchanged."""
-    rank, pending, seen = len(shape_of(node)), [node], set()
+    rank, pending, seen = len(shape_of(node)), [node], set[fx.Node]()
     while pending and len(seen) < 64:
         for user in pending.pop(0).users:
             if user.op == "call_function" and any(word in op_name(user.target) for word in _SPATIAL) and rank > 2:

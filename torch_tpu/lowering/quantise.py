@@ -30,7 +30,7 @@ _TAP_BITS = 15
 
 
 class Quantised(NamedTuple):
-    """A tensor of `graph` that stands for one of the float graph has its name. `gaps` are the ops that need calibration."""
+    """The tensors of `graph` keep the float graph's names. `gaps` are the ops that need calibration."""
 
     graph: Graph
     gaps: tuple[ops.Op, ...]
@@ -56,7 +56,8 @@ def quantise(
 def _integer_port(port: Port) -> Port:
     if port.tensor.dtype.is_float:
         raise TpuError(
-            f"Output {port.name} is computed in float, so it has no integers. Calibrate the model, and use an integer precision."
+            f"Output {port.name} is computed in float, so it has no integers. "
+            "Calibrate the model, and use an integer precision."
         )
     return replace(port, dtype=port.tensor.dtype.numpy.name) if port.is_float else port
 
@@ -365,7 +366,7 @@ class _Rewriter:
                 op.weight, ("trained", x.scale), lambda w: trained_weight(w, steps, packs, input_scales)
             )
         channels = survey.channels(op.inputs[0])
-        bits, means = 4 if survey.precision[op] == "w4a8" else 8, channels and channels.mean
+        bits, means = 4 if survey.precision[op] == "w4a8" else 8, channels.mean if channels else None
         table = survey.policy.calibration
         refined = table.refinements.get(survey.layer(op.output).key) if table else None
 

@@ -150,7 +150,7 @@ class Assignment:
     def _inherited(self, x: Tensor) -> TensorType | None:
         heir = self._heir(x)
         if heir is None or isinstance(heir, Pin):
-            return heir and heir.type
+            return heir.type if heir else None
         return self.part_type(heir, x, self.passed(heir))
 
     def passed(self, op: ops.Op) -> TensorType:
@@ -283,7 +283,7 @@ class Assignment:
         return takes_channels(op, x) or op in self.joins.zero_points
 
     def _check_parts(self, x: Tensor) -> float:
-        """How many times a joined tensor's range is that of its smallest part. Refuses one that even 16 bits would lose."""
+        """How many times a joined tensor's range is that of its smallest part. Refuses one that 16 bits would lose."""
         op = self.survey.producer.get(x)
         if not isinstance(op, ops.Concat | ops.Select):
             return 1.0
@@ -292,7 +292,8 @@ class Assignment:
             layer = self.survey.layer(x)
             message = (
                 f"{layer} joins values {ratio:.0e} times larger than the rest, which one integer scale would round to "
-                f"zero. Use smaller values, or keep it and its readers in float, as with overrides={{{layer.name!r}: 'f32'}}."
+                f"zero. Use smaller values, or keep it and its readers in float, "
+                f"as with overrides={{{layer.name!r}: 'f32'}}."
             )
             if any(part.data is not None for part in float_inputs(op)):
                 raise TpuError(message)

@@ -1,7 +1,7 @@
 """Per-channel scales for a tensor that weights multiply.
 
 The producer's requantisation divides each channel by its own factor, and the weights that read it are multiplied by the
-same, so nothing is added to the program. This is cross-layer equalisation in a CNN and outlier smoothing in a transformer.
+same, so the program gains no op. This is cross-layer equalisation in a CNN and outlier smoothing in a transformer.
 The factors that are kept are those with the least estimated noise, from activations and weights together.
 """
 

@@ -11,7 +11,7 @@ _LEAST_EXPONENT = -120
 
 @dataclass(frozen=True, eq=False)
 class Histogram:
-    """Bin i counts values in [i − HALF, i + 1 − HALF) × 2^exponent. Exact zeros, which every grid holds, count apart."""
+    """Bin i counts values in [i − HALF, i + 1 − HALF) × 2^exponent. Exact zeros, which any grid holds, count apart."""
 
     exponent: int
     counts: np.ndarray

@@ -1,4 +1,4 @@
-"""Python loops, which tracing unrolls: their recurrent states, and their ranges at lengths that calibration did not see."""
+"""Python loops, which tracing unrolls: their recurrent states, and their ranges at lengths not seen in calibration."""
 
 import functools
 import re

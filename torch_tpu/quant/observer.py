@@ -84,7 +84,7 @@ def observe(x: torch.Tensor, axis: int | None, site: str) -> Observation:
 
 
 def _channels(x: torch.Tensor, axis: int) -> Channels:
-    """Sums within a sample are f32 and sums across samples f64, so that cutting the data into other batches changes nothing."""
+    """Sums within a sample are f32 and sums across samples f64, so that the batch size changes nothing."""
     rows = x.reshape(-1, x.shape[-1], 1) if axis == x.ndim - 1 else x.flatten(2)
     totals, squares = (
         (rows[..., 0], rows[..., 0].square()) if rows.shape[2] == 1 else (rows.sum(2), torch.linalg.vecdot(rows, rows))

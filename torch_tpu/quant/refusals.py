@@ -9,7 +9,7 @@ from torch_tpu.ir.tensors import Tensor
 from torch_tpu.quant.policy import FLOATS
 from torch_tpu.quant.survey import Survey
 
-# Where terms that were computed in 8 bits cancel to this fraction of their size, a tenth of the result is rounding error.
+# Where terms computed in 8 bits cancel to this fraction of their size, a tenth of the result is rounding error.
 _CANCELLATION = 24
 
 
@@ -26,9 +26,9 @@ def refuse_hopeless_layers(survey: Survey) -> None:
         ):
             names = [survey.layer(x).name for x in (*op.inputs, op.output)]
             raise TpuError(
-                f"{survey.layer(op.output)}: its inputs cancel to 1/{ratio:.0f} of their size, which leaves mostly their "
-                f"rounding errors. Keep these layers in float, with overrides={dict.fromkeys(names, 'f32')}, and those "
-                "before them if need be."
+                f"{survey.layer(op.output)}: its inputs cancel to 1/{ratio:.0f} of their size, which leaves mostly "
+                f"their rounding errors. Keep these layers in float, with overrides={dict.fromkeys(names, 'f32')}, "
+                "and those before them if need be."
             )
 
 
@@ -40,7 +40,7 @@ def _cancellation(survey: Survey, op: ops.WeightedSum) -> float:
     result = survey.magnitude(op.output)
     if (
         not result
-        or result in np.abs(np.float32(op.epilogue.clamp))
+        or result in np.abs(np.array(op.epilogue.clamp, np.float32))
         or not any(_is_coarse(survey, x) for x in op.inputs)
     ):
         return 1.0

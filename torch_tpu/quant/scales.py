@@ -23,7 +23,7 @@ def _scale(span: float, steps: int, dyadic: bool) -> float:
 
 
 def narrow_type(low: float, high: float, scheme: str) -> TensorType:
-    """Eight bits over [low, high], which holds zero. In the symmetric schemes a tensor that is never negative is unsigned."""
+    """Eight bits over [low, high], which holds zero. In symmetric schemes a range from zero up is unsigned."""
     if scheme == "asymmetric":
         scale = _scale(high - low, 255, False)
         return TensorType(DType.U8, scale, min(round(-low / scale), 255), 0, 255)
