@@ -2,7 +2,8 @@
 
 import itertools
 import threading
-from collections.abc import Callable, Iterator
+import warnings
+from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -41,6 +42,27 @@ class _ModelWatch:
         return self._read() == self._state and self._weights.holds(self._weights.weights)
 
 
+class _Method(torch.nn.Module):
+    """Calls the method that was compiled. Layer names leave out a wrapper's `module`."""
+
+    def __init__(self, module: torch.nn.Module, function: Callable[..., Any]) -> None:
+        super().__init__()
+        self.module, self.function = module, function
+
+    def forward(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.function(self.module, *args, **kwargs)
+
+
+def warn_of_unconverted(variables: Mapping[str, Any]) -> None:
+    """`variables` are those that a compiled function can reach. Only a module can be swapped for its copy."""
+    if names := [name for name, value in variables.items() if brevitas_import.is_brevitas(value)]:
+        warnings.warn(
+            f"torch_tpu: `{names[0]}` is a Brevitas model inside a compiled function, so its quantisers run as float "
+            f"arithmetic and its scales are not kept. Call torch_tpu.from_brevitas({names[0]}, x), and use the result.",
+            stacklevel=2,
+        )
+
+
 class TrainedModel:
     def __init__(self, model: torch.nn.Module, compile_module: Callable[..., Any]) -> None:
         self.model, self.compile_module = model, compile_module
@@ -55,6 +77,11 @@ class TrainedModel:
         self.copies: list[tuple[torch.nn.Module, Any, ModelNames]] = []
         self.watch: _ModelWatch | None = None
 
+    def _as_called(self, eager: Any) -> torch.nn.Module:
+        function = getattr(eager, "__func__", None)
+        is_whole_call = function is None or function.__name__ in ("_call_impl", "_wrapped_call_impl")
+        return self.model if is_whole_call else _Method(self.model, function)  # type: ignore[arg-type]
+
     def call(self, call: "Call") -> Any:
         with self.lock:
             if self.watch is None or not self.watch.holds():
@@ -65,7 +92,9 @@ class TrainedModel:
                 (copy for copy in self.copies if brevitas_import.suits(copy[0], *call.args, **call.kwargs)), None
             )
             if found is None:
-                converted = brevitas_import.from_brevitas(self.model, *call.args, **call.kwargs)
+                converted = brevitas_import.from_brevitas(
+                    self._as_called(call.session.eager), *call.args, **call.kwargs
+                )
                 found = converted, self.compile_module(converted), ModelNames({"": converted})
                 self.copies = [found, *self.copies][:_MAX_COPIES]
         converted, compiled, call.model_names = found

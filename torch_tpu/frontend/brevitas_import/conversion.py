@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 from collections.abc import Iterator
+from inspect import isfunction
 from typing import Any
 
 import torch
@@ -36,6 +37,8 @@ def convert(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
         for module in converted.modules():
             if type(module) is QuantCat:
                 module.__class__ = _Cat
+            for name in [name for name, value in vars(module).items() if isfunction(value) and hasattr(value, "_tpu")]:
+                delattr(module, name)  # a compiled method still belongs to the original
         sites = list(_watch_children(converted, "", {}))
         expected = _leaves(_run(converted, args, kwargs))
         _run(converted, args, kwargs, perturbed=True)  # a scale that follows the input now shows itself
