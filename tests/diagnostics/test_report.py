@@ -1,6 +1,7 @@
 """The HTML report, in Chromium."""
 
 import math
+import re
 import shutil
 
 import numpy as np
@@ -57,7 +58,7 @@ class Table:
         self.names = names
 
     def _distributions(self):
-        return ((name, np.linspace(-2, 2, 5), np.array([1, 49, 49, 1]), (-1.0, 1.0)) for name in self.names)
+        return ((name, np.linspace(-2, 2, 5), np.array([1, 49, 49, 1]), (-1.0, 0.9)) for name in self.names)
 
 
 def comparison(names, decibels):
@@ -78,6 +79,9 @@ def test_a_calibrated_model_fills_every_chart(show):
     page = show(program, comparison=torch_tpu.compare(compiled, x))
     assert [canvas.evaluate(COLOURED_SHARE) > 0.02 for canvas in page.locator("canvas").all()] == [True] * 4
     assert page.locator("figure").count() == len(table)
+    page.hover("#errors", position={"x": 100, "y": 100})
+    share = float(re.search(r"causes (.*)%", page.text_content("#tip"))[1])
+    assert share == pytest.approx(100 * torch_tpu.compare(compiled, x).layers[0].share, rel=0.01)
     assert f"{program.stats.cycles:,}" in page.inner_text(".cards")
 
 
@@ -87,7 +91,7 @@ def test_names_stay_text(show):
     page = show(Program(planned_cnn(HOSTILE_NAMES)), **extras)
     assert page.locator("#layers td:first-child").all_text_contents() == [*HOSTILE_NAMES]
     assert page.locator("figcaption").all_text_contents() == [*HOSTILE_NAMES]
-    assert page.locator("figure .note").first.inner_text() == "-1 to 1, clips 2%"
+    assert page.locator("figure .note").first.inner_text() == "-1 to 0.9, clips 2%"
     page.hover("#errors", position={"x": 100, "y": 60})
     assert page.text_content("#tip").startswith(f"{HOSTILE_NAMES[0]}\n40.0 dB")
     assert (page.locator("script").count(), page.locator("img").count()) == (2, 0) and "hacked" not in page.title()
@@ -120,7 +124,8 @@ def test_a_thousand_layers_stay_light(show, tmp_path):
     names = [op.name for op in program.ops]
     page = show(program, comparison=comparison(names, np.linspace(40, 10, 1000)), table=Table(names))
     assert page.locator("#layers tbody tr").count() == 1000 and page.locator("figure").count() < 50
-    assert page.locator("*").count() < 15_000 and (tmp_path / "report.html").stat().st_size < 1_500_000
+    assert page.locator("tbody tr").count() == 1000 + program.stats.groups
+    assert page.locator(":not(tr, td)").count() < 500 and (tmp_path / "report.html").stat().st_size < 1_500_000
     page.fill("#find-range", names[-1])
     assert page.locator("figcaption").all_text_contents() == names[-1:]
 

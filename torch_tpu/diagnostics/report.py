@@ -127,7 +127,7 @@ def _memories(executable: Executable, times: Timeline, names: _Names) -> Iterato
 
 def _error(layer: Any) -> list[Any]:
     """JSON has no infinity, so figures that are not finite go as text."""
-    figures = map(float, (layer.sqnr_db, layer.cosine, layer.euclidean))
+    figures = map(float, (layer.sqnr_db, layer.cosine, layer.euclidean, layer.share))
     return [layer.name, *(round(x, 6) if math.isfinite(x) else repr(x) for x in figures)]
 
 

@@ -46,8 +46,8 @@ function drawErrors() {
   const top = Math.min(finite.reduce((a, b) => Math.max(a, b), 10), 160) * 1.15, floor = Math.max(finite.reduce((a, b) => Math.min(a, b), 0), -40);
   const y = (db) => 6 + (bottom - 6) * (1 - (Math.min(Math.max(db, floor), top) - floor) / (top - floor));
   const levels = data.errors.map((e) => (e[1] === "inf" ? top : typeof e[1] === "number" ? e[1] : -Infinity));
-  const falls = levels.map((db, i) => [i && data.errors[i - 1][1] !== "inf" ? levels[i - 1] - db : 0, i]);
-  const worst = falls.filter(([fall]) => fall > 1).sort((a, b) => b[0] - a[0]).slice(0, 3).map(([, i]) => i);
+  const shares = data.errors.map((e, i) => [e[4], i]);
+  const worst = shares.filter(([share]) => share > 0.02).sort((a, b) => b[0] - a[0]).slice(0, 3).map(([, i]) => i);
   const width = plotWidth(canvas) / Math.max(levels.length, 1), fills = [colour("load"), colour("bad"), colour("line")];
   for (const db of ticks(floor, top, 5)) {
     pen.fillStyle = fills[2];
@@ -72,7 +72,7 @@ function drawErrors() {
 
 function describeError(canvas, x) {
   const layer = data.errors[Math.floor(((x - LEFT) / plotWidth(canvas)) * data.errors.length)];
-  return layer && `${layer[0]}\n${figure(layer[1], 1)} dB, cosine ${figure(layer[2], 5)}, euclidean ${figure(layer[3], 4)}`;
+  return layer && `${layer[0]}\n${figure(layer[1], 1)} dB, cosine ${figure(layer[2], 5)}, euclidean ${figure(layer[3], 4)}\ncauses ${brief(100 * Number(layer[4]))}% of the output's error`;
 }
 
 // Charts over time, which share one zoom
