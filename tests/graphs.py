@@ -61,10 +61,6 @@ def random_target(seed, levels=None):
     return Target(f"random{seed}", tuple(memories), lanes, lanes * int(rng.choice([4, 32])), int(rng.choice([8, 64])))
 
 
-def with_local(target, nbytes):
-    return dataclasses.replace(target, memories=(*target.memories[:-1], dataclasses.replace(target.local, size=nbytes)))
-
-
 def resnet(depth=18, size=224, batch=1, width=64, classes=1000, floats=False, seed=0):
     """The shapes of ResNet-18 or ResNet-50, with random weights. Logits leave as f32."""
     maker = GraphMaker(seed, floats)

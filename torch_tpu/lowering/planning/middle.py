@@ -50,7 +50,8 @@ class Middle:
                 offset = gaps[0][0] if gaps[0][0] <= self._space - gaps[-1][1] else top
                 taken.add(first, last, offset, size)
                 addresses[buffer] = self.staging_bytes + offset
-        homes, stages, lasts = dict(schedule.homes), [], []
+        homes, lasts = dict(schedule.homes), []
+        stages: list[Stage] = []
         for index, (stage, last) in enumerate(zip(schedule.stages, schedule.lasts, strict=True)):
             for tensor, copy in preloads.get(index, ()):
                 if copy.target.buffer in addresses:
