@@ -86,6 +86,58 @@ def test_the_next_call_follows_changed_weights(change):
     assert torch.equal(integer(x), tpu(model, calibration=table)(x))
 
 
+class Editable(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear, self.act, self.offset = nn.Linear(4, 4), nn.ReLU(), torch.ones(4)
+        self.gain, self.settings, self.repeats = 2.0, {"gain": 1}, [1]
+        self.register_buffer("shift", torch.ones(4))
+
+    def forward(self, x):
+        gain = self.gain * self.settings["gain"] * len(self.repeats)
+        return self.act(self.linear(x)) * gain + self.shift + self.offset
+
+
+class Doubled(nn.Linear):
+    def forward(self, x):
+        return x * 2
+
+
+EDITS = {
+    "hook": lambda m: m.linear.register_forward_hook(lambda _, __, y: y + 1),
+    "float": lambda m: setattr(m, "gain", 3.0),
+    "dict": lambda m: m.settings.update(gain=2),
+    "list": lambda m: m.repeats.append(1),
+    "layer": lambda m: setattr(m, "act", nn.Tanh().eval()),
+    "buffer": lambda m: setattr(m, "shift", torch.randn(4)),
+    "shape of a buffer": lambda m: setattr(m.shift, "data", torch.randn(2, 4)),
+    "tensor attribute": lambda m: setattr(m, "offset", torch.randn(1)),
+    "no bias": lambda m: setattr(m.linear, "bias", None),
+    "forward": lambda m: setattr(m.act, "forward", torch.sin),
+    "class": lambda m: setattr(m.linear, "__class__", Doubled),
+    "unfrozen": lambda m: m.requires_grad_(),
+}
+
+
+@pytest.mark.parametrize("edit", EDITS)
+def test_the_next_call_follows_an_edit_deep_in_a_live_model(edit):
+    model, x = nn.Sequential(nn.Sequential(Editable())).requires_grad_(False).eval(), torch.randn(2, 4)
+    compiled = tpu(model)
+    for _ in range(3):  # Dynamo's guards take their short cuts once they have passed
+        compiled(x)
+    EDITS[edit](model[0][0])
+    assert_near(compiled(x), model(x), 1e-5)
+    assert compiled(x).requires_grad == model(x).requires_grad
+
+
+def test_a_model_may_change_its_dtype_between_calls():
+    model = nn.Sequential(nn.Linear(4, 4)).eval()
+    compiled = tpu(model)
+    for dtype in (*[torch.float32] * 3, torch.bfloat16, torch.float32):
+        x = torch.randn(2, 4, dtype=dtype)
+        assert_near(compiled.to(dtype)(x), model(x), 0.02)
+
+
 def test_changed_weights_warn_once_for_each_calibration():
     model, x = nn.Linear(4, 4).eval(), torch.randn(4, 4)
     compiled = tpu(model)

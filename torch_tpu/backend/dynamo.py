@@ -10,7 +10,7 @@ import math
 import operator
 import re
 import threading
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from types import CodeType
 from typing import Any, NamedTuple
@@ -32,6 +32,7 @@ _CONFIG = {
     "specialize_float": True,
     "optimize_ddp": False,
     "skip_nnmodule_hook_guards": False,  # or a hook that is added later would never run
+    "use_recursive_dict_tags_for_guards": True,  # or checking MobileNetV2's modules takes as long as running it
 }
 _HOOK_POINTS = (
     *("OptimizeContext", "innermost_backend", "innermost_fn", "cached_backends", "always_optimize_code_objects"),
@@ -141,6 +142,20 @@ class _Configured:
     def __call__(self, *args: Any) -> Any:
         with config.patch(_CONFIG):
             return self._torchdynamo_orig_backend(*args)
+
+
+class ClassWatch:
+    """Guards skip a module whose dicts have not changed, so they would miss a new `__class__`."""
+
+    def __init__(self, modules: Iterable[torch.nn.Module] = ()) -> None:
+        self._modules = list(modules)
+        self._classes = list(map(type, self._modules))
+
+    def alert_guards(self) -> None:
+        if (classes := list(map(type, self._modules))) != self._classes:
+            self._classes = classes
+            for attributes in map(vars, self._modules):
+                attributes["training"] = attributes.pop("training")
 
 
 def is_traced() -> bool:

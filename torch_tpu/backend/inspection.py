@@ -13,6 +13,7 @@ from torch_tpu.ir import ops
 from torch_tpu.ir.errors import TpuError
 from torch_tpu.ir.tensors import DType
 from torch_tpu.program import Program
+from torch_tpu.quant.policy import FLOATS
 
 
 def copied(value: Any) -> Any:
@@ -70,7 +71,9 @@ class Coverage:
             lines.append(f"{precision}: {len(names)} layers" + ("" if names is commonest else f": {', '.join(names)}"))
         lines += [f"host: {op}" for op in self.host_ops]
         lines += [f"graph break: {reason}" for reason in self.graph_breaks]
-        lines += [f"no trained quantiser, so float until calibrated: {name}" for name in self.gaps]
+        for name in self.gaps:
+            state = "float until calibrated" if self.precisions.get(name) in FLOATS else "scaled by calibration"
+            lines.append(f"no trained quantiser, so {state}: {name}")
         return "\n".join(lines)
 
 

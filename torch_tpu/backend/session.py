@@ -66,6 +66,7 @@ class Session:
         self._audits: dict[Hashable, list[HostOp]] = {}
         self._digest: str | None = None
         self._layers: set[str] = set()
+        self._classes = dynamo.ClassWatch()
         self._dumped = self._calls = 0
         # The module of a torch.export program has no modes: its `training` is always true, and `eval` raises.
         self._has_modes = self.root is not None and "eval" not in vars(self.root)
@@ -121,6 +122,7 @@ class Session:
                 collector.batches += 1
                 collector.names = collector.names or self.names(call.args, call.kwargs)
         self._calls += 1
+        self._classes.alert_guards()
         token = CURRENT.set(call)
         try:
             if self.trained:
@@ -149,6 +151,7 @@ class Session:
         key = call.trail
         if key not in self._audits or call.fresh:
             names = call.names()
+            self._classes = dynamo.ClassWatch(names.modules.values())
             found = eager_code([call.args, call.kwargs], call.visits, result, names.held)
             self.region.shared &= not found
             self._check_overrides(names)

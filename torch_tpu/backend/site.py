@@ -32,7 +32,7 @@ class Variant:
 def _geometry(x: Any) -> Hashable:
     if not isinstance(x, torch.Tensor):
         return repr(x)
-    return (x.shape, x.stride()) if x.layout is torch.strided and not x.is_nested else None
+    return (x.shape, x.stride(), x.dtype) if x.layout is torch.strided and not x.is_nested else None
 
 
 class Site:
@@ -81,7 +81,6 @@ class Site:
         return True
 
     def _key(self, args: Sequence[Any]) -> Hashable:
-        """Dynamo's guards fix the dtypes and layouts, and may leave sizes, strides and integers open."""
         return tuple(_geometry(args[position]) for position in self.inputs)
 
     def variant(self, args: Sequence[Any], names: Callable[[], ModelNames], counts: Counts | None) -> Variant:

@@ -23,7 +23,8 @@ class WeightWatch:
         self.weights = list(weights)
         self._dense = weights = list(filter(is_dense, weights))
         self._versioned = [x for x in weights if not x.is_inference()]
-        self._arrays: list[np.ndarray] = []
+        self._whole: list[memoryview] = []
+        self._sampled: list[np.ndarray] = []
         self._elsewhere: list[torch.Tensor] = []
         budget = WHOLE_BYTES
         for x in sorted(weights, key=torch.numel):
@@ -33,14 +34,19 @@ class WeightWatch:
             budget -= extent * x.element_size()
             step = 1 if budget >= 0 else (extent - 1) // SAMPLES | 1
             view = x.detach().as_strided(((extent - 1) // step + 1,), (step,)).view(_INTEGERS[x.element_size()])
-            self._arrays.append(view.numpy()) if x.is_cpu else self._elsewhere.append(view)
-        self._state = self._read()
+            if not x.is_cpu:
+                self._elsewhere.append(view)
+            elif step == 1:
+                self._whole.append(view.numpy().data)
+            else:
+                self._sampled.append(view.numpy())
+        self._state, self._copies = self._read(), list(map(bytes, self._whole))
 
     def _read(self) -> tuple[object, ...]:
         return (
             list(map(torch.Tensor.data_ptr, self._dense)),
             list(map(_version, self._versioned)),
-            list(map(np.ndarray.tobytes, self._arrays)),
+            list(map(np.ndarray.tobytes, self._sampled)),
             self._elsewhere
             and torch.cat([x.to(self._elsewhere[0].device, torch.int64) for x in self._elsewhere])
             .cpu()
@@ -54,4 +60,5 @@ class WeightWatch:
             len(weights) == len(self.weights)
             and all(map(operator.is_, weights, self.weights))
             and self._read() == self._state
+            and all(map(bytes.startswith, self._copies, self._whole))  # compares in place, with no copy
         )

@@ -12,6 +12,8 @@ from typing import Any
 import torch
 from torch import fx
 
+from torch_tpu.ir.text import name_text
+
 aten = torch.ops.aten
 Watcher = Callable[[fx.Node, Any], None]
 
@@ -207,5 +209,6 @@ def describe(graph: fx.Graph) -> str:
     for node in graph.nodes:
         if node.op != "get_attr":
             shape = list(node.meta["shape"]) if "shape" in node.meta and node.target is not operator.getitem else ""
-            lines.append(f"{node.format_node()}  # {layer_of(node)} {shape}")
+            layer = layer_of(node)
+            lines.append(f"{node.format_node()}  # {replace(layer, name=name_text(layer.name))} {shape}")
     return "\n".join(lines) + "\n"
