@@ -1,8 +1,8 @@
 """The peer: ONNX Runtime's fastest static int8 that does not saturate on this CPU.
 
-Three per-channel forms are tried. Without VNNI, ONNX Runtime multiplies u8 by s8 with an instruction that clips each sum
-of two products to 16 bits, so that form gives wrong sums there. `reduce_range` avoids the clipping by using only 7 bits
-of each weight, and u8 × u8 by using slower instructions. `saturates` finds out by trying the largest products.
+There are three per-channel forms. Without VNNI, ONNX Runtime multiplies u8 by s8 with an instruction that clips each
+sum of two products to 16 bits, so that form gives wrong sums there. `reduce_range` avoids the clipping by using only 7
+bits of each weight, and u8 × u8 by using slower instructions. `saturates` finds out by trying the largest products.
 
 A transformer can be quicker with only its matrix products quantised, so each form has a "-matmul" variant too.
 """

@@ -4,7 +4,7 @@
 
 IMAGES and SENTENCES are the data folders of `datasets.py`; a few calibration samples are all that is read. Weights come
 from the Hugging Face hub, except MobileNetV2's, which are random, with BatchNorm statistics taken from the images.
-`--cache` keeps ONNX Runtime's files and our calibration tables for the next run. `peer.py` says which of its forms count.
+`--cache` keeps ONNX Runtime's files and our calibration tables for the next run. `peer.py` says which forms count.
 """
 
 import argparse

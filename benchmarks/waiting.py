@@ -39,6 +39,12 @@ def _with_threads(threads, function, *args):
         return function(*args)
 
 
+def stopwatch():
+    """Gives a function that reads it. CPU time, summed over threads, shows whether the host was busy with other work."""
+    wall, cpu = time.perf_counter(), time.process_time()
+    return lambda: f"{time.perf_counter() - wall:.2f} s (CPU {time.process_time() - cpu:.2f} s)"
+
+
 def resnet50(images):
     import timm
 
@@ -66,10 +72,10 @@ def calibrated(model, batches, backend="tpu"):
 def our_quantising(images, folder):
     import torch_tpu
 
-    (model, batches, x), start = resnet50(images), time.perf_counter()
+    (model, batches, x), elapsed = resnet50(images), stopwatch()
     compiled = calibrated(model, batches)
     compiled(x)
-    seconds = time.perf_counter() - start
+    seconds = elapsed()
     torch_tpu.export(compiled, x).save(folder / "resnet50.tpu")
     return seconds
 
@@ -77,35 +83,35 @@ def our_quantising(images, folder):
 def peer_quantising(images, folder):
     from benchmarks import peer
 
-    (model, batches, x), form, start = resnet50(images), peer.exact_forms()[0], time.perf_counter()
+    (model, batches, x), form, elapsed = resnet50(images), peer.exact_forms()[0], stopwatch()
     peer.peers(model, [(batch,) for batch in batches], folder, [form])[form](x)
-    return time.perf_counter() - start
+    return elapsed()
 
 
 def our_loading(folder):
     import torch_tpu
 
-    x, start = torch.randn(1, 3, 224, 224), time.perf_counter()
+    x, elapsed = torch.randn(1, 3, 224, 224), stopwatch()
     torch_tpu.load(folder / "resnet50.tpu")(x)
-    return time.perf_counter() - start
+    return elapsed()
 
 
 def peer_loading(folder):
     from benchmarks import peer
 
-    x, form, start = torch.randn(1, 3, 224, 224), peer.exact_forms()[0], time.perf_counter()
+    x, form, elapsed = torch.randn(1, 3, 224, 224), peer.exact_forms()[0], stopwatch()
     peer.Peer(form, folder / f"{form}.onnx")(x)
-    return time.perf_counter() - start
+    return elapsed()
 
 
 def first_results(backend, cache):
-    """The seconds until the first float result, and until the first int8 one."""
+    """The time until the first float result, and until the first int8 one."""
     os.environ["XDG_CACHE_HOME"] = str(cache)
-    (model, x), start = small_model(), time.perf_counter()
+    (model, x), elapsed = small_model(), stopwatch()
     torch.compile(model, backend=backend)(x)
-    first = time.perf_counter() - start
+    first = elapsed()
     calibrated(model, [x], backend)(x)
-    return first, time.perf_counter() - start
+    return first, elapsed()
 
 
 def growth(step, count):
@@ -136,24 +142,24 @@ def growth_over_models(backend):
 def resnet_rows(options, folder):
     ours, theirs = (in_new_process(f, options.images, folder) for f in (our_quantising, peer_quantising))
     job = f"ResNet-50: calibrate on {CALIBRATION_IMAGES} images, compile and run"
-    yield job, f"{ours:.1f} s", f"{theirs:.1f} s (ONNX Runtime: export, quantise and run)"
+    yield job, ours, f"{theirs}: ONNX Runtime's export, quantisation and run"
     ours, theirs = (in_new_process(f, folder) for f in (our_loading, peer_loading))
-    yield "ResNet-50: `load` and first run", f"{ours:.2f} s", f"{theirs:.2f} s (ONNX Runtime)"
+    yield "ResNet-50: `load` and first run", ours, f"{theirs}: ONNX Runtime"
 
 
 def first_rows(options, folder):
     theirs = in_new_process(first_results, "eager", folder / "cache")[0]
     for when in ("no kernel cached", "a later process"):
         first, int8 = in_new_process(first_results, "tpu", folder / "cache")
-        yield f"Small CNN, {when}: first result", f"{first:.1f} s", f'{theirs:.1f} s (`backend="eager"`)'
-        yield f"Small CNN, {when}: first result, calibration and first int8 result", f"{int8:.1f} s", ""
+        yield f"Small CNN, {when}: first result", first, f'{theirs}: `backend="eager"`'
+        yield f"Small CNN, {when}: first result, calibration and first int8 result", int8, ""
 
 
 def memory_rows(options, folder):
     jobs = {f"{CALLS:,} calls": growth_over_calls, f"{MODELS} models compiled and dropped": growth_over_models}
     for job, measure in jobs.items():
         ours, theirs = (in_new_process(measure, backend) / 2**20 for backend in ("tpu", "eager"))
-        yield f"Resident memory after {job}", f"{ours:+.1f} MiB", f'{theirs:+.1f} MiB (`backend="eager"`)'
+        yield f"Resident memory after {job}", f"{ours:+.1f} MiB", f'{theirs:+.1f} MiB: `backend="eager"`'
 
 
 PARTS = {"resnet50": resnet_rows, "first": first_rows, "memory": memory_rows}
