@@ -27,7 +27,8 @@ class Tpu:
         """A batch to calibrate on is a tensor, a tuple of arguments, or a dict of keywords. A tensor is one batch."""
         import torch
 
-        compiled = torch.compile(model, backend="tpu", options={"target": self.target, **options})
+        options.setdefault("target", self.target)
+        compiled = torch.compile(model, backend="tpu", options=options)
         if calibrate_on is not None:
             with torch_tpu.calibrate(compiled), torch.no_grad():
                 for batch in [calibrate_on] if isinstance(calibrate_on, torch.Tensor | Mapping) else calibrate_on:

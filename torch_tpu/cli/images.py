@@ -63,25 +63,25 @@ class Preprocessing:
         if x.dtype != "uint8":
             if {len(self.mean), len(self.std)} - {1, count}:
                 raise TpuError(f"The input {x} has {count} channels. Give --mean and --std one number, or {count}.")
-            pixels = (pixels / np.float32(255) - np.float32(self.mean)) / np.float32(self.std)
+            pixels = (pixels / np.float32(255) - np.array(self.mean, np.float32)) / np.array(self.std, np.float32)
         image = pixels if channel > rows else pixels.transpose(2, 0, 1)
         return image[None] if len(x.sizes) == 4 else image
 
     def _sized(self, image: Image.Image, height: int, width: int) -> Image.Image:
         """As torchvision's Resize and CenterCrop."""
         if len(self.resize) == 2:
-            size = self.resize[::-1]
+            size = self.resize[1], self.resize[0]
         else:
             pairs = (
                 [(self.resize[0], min(image.size))] if self.resize else zip((width, height), image.size, strict=True)
             )
             wanted, own = max(pairs, key=lambda pair: pair[0] / pair[1])
-            size = tuple(side * wanted // own for side in image.size)
+            size = image.width * wanted // own, image.height * wanted // own
         if size[0] < width or size[1] < height:
             raise TpuError(f"--resize leaves an image smaller than the model's {height}x{width}. Give a larger size.")
         left, top = round((size[0] - width) / 2), round((size[1] - height) / 2)
         if size[0] * size[1] <= MAX_SIDE * 2**10:
-            resized = image.resize((size[0], size[1]), Image.Resampling.BILINEAR)
+            resized = image.resize(size, Image.Resampling.BILINEAR)
             return resized.crop((left, top, left + width, top + height))
         across, down = image.width / size[0], image.height / size[1]  # a long strip: scale only what is kept
         box = (

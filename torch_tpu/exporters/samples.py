@@ -15,7 +15,7 @@ def noise(graph: Graph, seed: int = 0) -> list[np.ndarray]:
     for port in graph.inputs:
         kind, shape = port.tensor.type, port.tensor.shape
         if kind.dtype.is_float:
-            stored = rng.standard_normal(shape)
+            stored: np.ndarray = rng.standard_normal(shape)
         else:
             low, high = (
                 np.clip((0, rows - 1), kind.qmin, kind.qmax)

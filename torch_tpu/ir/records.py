@@ -72,7 +72,8 @@ class Writer:
 
     def _row(self, value: Any, table: Any) -> int:
         if value not in self._rows:
-            row = {name: self.encode(getattr(value, name), kind) for name, kind in _fields(type(value)).items()}
+            own: Any = type(value)
+            row = {name: self.encode(getattr(value, name), kind) for name, kind in _fields(own).items()}
             self._tables[table].append({"kind": value.kind, **row} if table is Op else row)
             self._rows[value] = self._counts[table]
             self._counts[table] += 1

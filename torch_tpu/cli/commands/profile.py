@@ -43,7 +43,7 @@ def profile(
     if path:
         profile.write_csv(path, rows)
     figures = [(r.macs, r.cycles, r.stall_cycles, r.dma_bytes) for r in rows]
-    cells = [
+    cells: list[tuple[object, ...]] = [
         (r.layer, r.kind, *n, f"{r.utilisation:.1%}", f"{r.host_ms:.3f}") for r, n in zip(rows, figures, strict=True)
     ]
     totals = [sum(n[column] for n in figures) for column in range(4)]

@@ -82,7 +82,7 @@ def compare(
         return _compare_image(expected, got, sample)
     sides = [_open(path, program or (expected if expected.is_dir() else None), sample) for path in (expected, got)]
     rows: list[dict[str, Any]] = []
-    for found in dumps.differences(*sides, tolerance):
+    for found in dumps.differences(sides[0], sides[1], tolerance):
         cosine = similarity(found.name, *(side[found.name].astype(float) for side in sides)).cosine
         matches = not found.wrong if min_cosine is None else cosine >= min_cosine
         rows.append({**found._asdict(), "cosine": cosine, "matches": matches})
