@@ -40,7 +40,7 @@ def _with_threads(threads, function, *args):
 
 
 def stopwatch():
-    """Gives a function that reads it. CPU time, summed over threads, shows whether the host was busy with other work."""
+    """Gives a function that reads it. CPU time, summed over threads, shows whether the host was busy."""
     wall, cpu = time.perf_counter(), time.process_time()
     return lambda: f"{time.perf_counter() - wall:.2f} s (CPU {time.process_time() - cpu:.2f} s)"
 
