@@ -26,7 +26,7 @@ class Isa(NamedTuple):
 
 
 _AVX2 = ("avx2", "fma", "bmi2")
-_AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
+_AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl", "prfchw")
 
 PATHS = {
     isa.name: isa

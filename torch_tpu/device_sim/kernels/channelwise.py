@@ -42,7 +42,9 @@ def channelwise_launcher(op: Conv | Pool, isa: Isa) -> Launcher:
     def launch(command: Compute) -> Launch:
         channels = command.output.shape[-1]
         outputs = Channels(0, channels, channels, -(-channels // PANEL), PANEL)
-        plan = WindowPlan(window_geometry(op, command), outputs, _CHUNK_PIXELS, True, np.broadcast_to(fill, channels))
+        geometry = window_geometry(op, command)
+        by_pixels = 4 * geometry.pixels > channels  # about where the convolutions on either side change over too
+        plan = WindowPlan(geometry, outputs, _CHUNK_PIXELS, by_pixels, np.broadcast_to(fill, channels))
         summation = Summation(finish, op.output.dtype.itemsize, x.zero_point, epilogue_bytes(op), plan.scratch)
         record = [*summation, *(epilogue.record(command) if epilogue else NO_ENDING), *plan.record]
         work = int(plan.vectors * (4 + cycles_a_tap * op.depth))

@@ -252,7 +252,7 @@ class _Multiplier:
         initial = self._initial_sums(weights)
         sections = self.call.resolve(self.ending.region, self.ending.offset) + first * self.ending.step
         pixels = piece.last_pixel - piece.first_pixel
-        block = k.variable(0)
+        block, end = k.variable(0), sum(channels[-1]) * product.output_itemsize - 1
         with k.repeat(lambda: block < pixels):
             count = even_step(pixels - block, _BLOCK_PIXELS)
             tiles, row = (count + self.rows - 1) // self.rows, k.variable(0)
@@ -261,6 +261,8 @@ class _Multiplier:
                 table, sums = windows.table + (block + row) * WORD, self.sums + row * self.sum_bytes
                 height = shortest + (tile < taller)
                 for case in k.cases(height - 1, self.rows):
+                    for index in range(case + 1):  # another core may hold the lines that the results go to
+                        k.prefetch(k.load(windows.targets + (block + row + index) * WORD) + end, write=True)
                     self._tile(case + 1, table, weights, initial, sums)
                 row.set(row + height)
             for index, (channel, lanes) in enumerate(channels):
