@@ -5,6 +5,7 @@
 FOLDER is an image folder, as `benchmarks/datasets.py` describes. Weights are random, with BatchNorm statistics from the
 calibration images. Similarity is that of the worst output, on evaluation images, one a call. "Noise" is eager's own
 cosine when only its input is rounded to 8 bits: a random network may amplify any noise, where a trained one does not.
+"Overshoot" is the largest output on the evaluation images over that on the calibration images: far above 1, int8 clips.
 """
 
 import argparse
@@ -23,7 +24,7 @@ from torch_tpu.diagnostics.similarity import similarity
 F32_FLOORS, INT8_FLOORS = (0.9999, 0.999), (0.9, 0.5)  # cosine, euclidean
 COLUMNS = (
     *("Model", "Host ops", "f32 cosine", "f32 euclidean", "int8 cosine", "int8 euclidean", "Noise cosine"),
-    *("Equals reference", "Eager ms", "f32 / eager", "int8 / eager", "Goal"),
+    *("Overshoot", "Equals reference", "Eager ms", "f32 / eager", "int8 / eager", "Goal"),
 )
 
 
@@ -58,7 +59,8 @@ def measure(name, calibration, evaluation, budget, save):
     compiled = torch.compile(model, backend="tpu")
     f32, (f32_ratio, _) = worst(expected, outputs(compiled, inputs)), timed(compiled, model, x, budget)
     with torch_tpu.calibrate(compiled):
-        outputs(compiled, calibration)
+        seen = outputs(compiled, calibration)
+    overshoot = max(np.abs(new).max() / np.abs(old).max() for new, old in zip(expected, seen, strict=True))
     int8, (int8_ratio, eager_seconds) = worst(expected, outputs(compiled, inputs)), timed(compiled, model, x, budget)
     coverage = torch_tpu.explain(compiled, x)
     for op in coverage.host_ops:
@@ -69,7 +71,7 @@ def measure(name, calibration, evaluation, budget, save):
     met = exact and all(score >= floor for score, floor in zip(f32 + int8, F32_FLOORS + INT8_FLOORS, strict=True))
     return (
         *(name, len(coverage.host_ops), f"{f32[0]:.6f}", f"{f32[1]:.5f}", f"{int8[0]:.4f}", f"{int8[1]:.3f}"),
-        *(f"{noise[0]:.4f}", "yes" if exact else "NO", f"{1000 * eager_seconds:.1f}"),
+        *(f"{noise[0]:.4f}", f"{overshoot:.1f}", "yes" if exact else "NO", f"{1000 * eager_seconds:.1f}"),
         *(f"{f32_ratio:.2f}", f"{int8_ratio:.2f}", "met" if met else "MISSED"),
     )
 
