@@ -11,3 +11,5 @@ settings.load_profile("seeded")
 def _seeded():
     if "torch" in sys.modules:
         sys.modules["torch"].manual_seed(0)
+    if sizes_seen := sys.modules.get("torch._dynamo.pgo"):  # or earlier tests would make this one's shapes symbolic
+        sizes_seen.reset_code_state()

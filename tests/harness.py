@@ -1,11 +1,16 @@
 """Compiles a model, checks where it ran, and holds it to eager and to the reference."""
 
+import operator
+
 import numpy as np
 import torch
-from torch import nn
-from torch.utils._pytree import tree_leaves
+from torch import fx, nn
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 import torch_tpu
+from torch_tpu.backend import entry
+from torch_tpu.backend.dynamo import Compilation, Region
+from torch_tpu.backend.options import parse_options
 from torch_tpu.device_sim import reference
 from torch_tpu.device_sim.device import Device
 
@@ -51,21 +56,39 @@ def tpu(model, **options):
     return torch.compile(model, backend="tpu", options=options)
 
 
+def without_dynamo(model, **options):
+    """As `tpu`, for sweeps: Dynamo takes longer than all the rest. The backend gets the whole model as one node."""
+    runners = {}
+
+    def run(*inputs):
+        if not runners:
+            leaves, runners["nesting"] = tree_flatten(model(*clones(inputs)))
+            graph = fx.Graph()
+            given = tuple(graph.placeholder(f"x{number}") for number in range(len(inputs)))
+            results = graph.call_function(lambda *values: tree_leaves(model(*values)), given)
+            graph.output([graph.call_function(operator.getitem, (results, n)) for n in range(len(leaves))])
+            runners["run"] = entry.backend(fx.GraphModule(nn.Module(), graph), [])
+        return tree_unflatten(runners["run"](*inputs), runners["nesting"])
+
+    return entry._wrap(parse_options(options), Compilation(lambda *inputs: model(*inputs), run, Region(), None))
+
+
 def clones(inputs):
     return [x.clone() if isinstance(x, torch.Tensor) else x for x in inputs]
 
 
-def calibrated(model, *inputs, method="minmax", **options):
-    compiled = tpu(model, **options)
+def calibrated(model, *inputs, method="minmax", compiler=tpu, **options):
+    compiled = compiler(model, **options)
     with torch_tpu.calibrate(compiled, method=method):
         compiled(*clones(inputs))
     return compiled
 
 
-def on_device(model, *inputs, precision="int8", **options):
+def on_device(model, *inputs, precision="int8", compiler=tpu, **options):
     """The model compiled with no host op allowed, and calibrated on these inputs if it needs to be."""
-    make = tpu if precision in ("f32", "bf16", "f16") else lambda m, **o: calibrated(m, *inputs, **o)
-    return make(model, precision=precision, fallback="error", **options)
+    if precision in ("f32", "bf16", "f16"):
+        return compiler(model, precision=precision, fallback="error", **options)
+    return calibrated(model, *inputs, compiler=compiler, precision=precision, fallback="error", **options)
 
 
 # The greatest error that each precision may have, as a share of the largest expected value.

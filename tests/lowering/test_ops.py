@@ -5,7 +5,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from tests.harness import Model, check, kinds
+from tests.harness import Model, assert_near, calibrated, check, kinds, tpu, without_dynamo
 
 IMAGE = (2, 4, 7, 6)
 TOKENS = (2, 5, 8)
@@ -77,8 +77,8 @@ CASES = {
     "mean": after_conv(lambda y: (y.mean((2, 3)), y.mean(1, keepdim=True), y.mean((0, 3)), (y + 1).mean())),
     "sum": after_conv(lambda y: y.sum(-2)),
     "max": after_conv(lambda y: (y.max(1).values, y.amin((0, 2)), y.max())),
-    "argmax": function(lambda a: (a.argmax(1), a.min(-1).indices)),
-    "variance": after_conv(lambda y: y.std((2, 3))),
+    "argmax": function(lambda a: (a.argmax(1), a.min(-1).indices, (a > 0).max(1).indices)),
+    "variance": after_conv(lambda y: (y.std((2, 3)), *torch.var_mean(y, 1))),
     "batch norm": layer(lambda: nn.BatchNorm2d(4)),
     "batch norm 1d": layer(lambda: nn.Sequential(nn.Linear(8, 5), nn.BatchNorm1d(5)), TOKENS),
     "concat": function(lambda a, b: torch.cat([a.relu(), b * 2, a], 1) + 1, IMAGE, IMAGE),
@@ -89,6 +89,9 @@ CASES = {
     "permute": after_conv(lambda y: y.permute(3, 0, 2, 1).reshape(6, -1).T + 1),
     "flip roll repeat": after_conv(lambda y: y.flip(1, 3).roll(2, 2).repeat(1, 2, 1, 1)),
     "index": after_conv(lambda y: y[:, [5, 0, 0]]),
+    "unfold": after_conv(lambda y: y.unfold(2, 3, 2).unfold(-2, 2, 2)),
+    "im2col": after_conv(nn.Unfold((2, 3), (2, 1), (1, 0), (1, 2))),
+    "scatter": after_conv(lambda y: y.slice_scatter(-y[:, :3], 1, 1, 7, 2).select_scatter(y[0] * 2, 0, -1)),
     "expand": after_conv(lambda y: y[:, :1].expand(3, 2, 4, 7, 6)),
     "channel shuffle": after_conv(nn.ChannelShuffle(2)),
     "pixel shuffle": after_conv(nn.PixelShuffle(2)),
@@ -147,7 +150,8 @@ CASES = {
 @pytest.mark.parametrize("name", CASES)
 def test_op_matches_eager(name, precision):
     make, shapes = CASES[name]
-    program = check(make(), *(torch.randn(shape) for shape in shapes), precision=precision)
+    compiler = tpu if precision == "int8" or name == "encoder" else without_dynamo  # that has a fast path to turn off
+    program = check(make(), *(torch.randn(shape) for shape in shapes), precision=precision, compiler=compiler)
     if precision.startswith("int"):
         moves = ("reshape", "strided", "concat")
         assert not [op.name for op in program.ops if op.inputs[0].dtype.is_float and op.kind not in moves]
@@ -157,3 +161,38 @@ def test_op_matches_eager(name, precision):
 def test_embedding(precision):
     model = Model(lambda m, ids: m.out(m.words(ids)), words=nn.Embedding(50, 8, padding_idx=0), out=nn.Linear(8, 3))
     assert kinds(check(model, torch.randint(50, (2, 5)), precision=precision)) == ["gather", "conv"]
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "conv2d reflect",
+        "adaptive avg",
+        "max pool",
+        "bilinear",
+        "write through view",
+        "group norm",
+        "batch norm",
+        "layer norm",
+    ],
+)
+def test_an_exported_and_decomposed_op_stays_on_the_device(name):
+    make, shapes = CASES[name]
+    inputs = tuple(torch.randn(shape) for shape in shapes)
+    check(torch.export.export(make(), inputs).run_decompositions().module(), *inputs)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        name
+        for name, (_, shapes) in CASES.items()
+        if set(shapes) in ({IMAGE}, {TOKENS}) and name not in ("slice", "expand", "encoder")
+    ],
+)
+def test_a_calibration_serves_a_batch_of_one(name):
+    """An axis of size 1 changes what broadcasts and fuses, and must not change what calibration is asked for."""
+    make, shapes = CASES[name]
+    model, inputs = make(), [torch.randn(shape) for shape in shapes]
+    compiled, single = calibrated(model, *inputs, compiler=without_dynamo), [x[:1] for x in inputs]
+    assert_near(compiled(*single), model(*single), 0.1)

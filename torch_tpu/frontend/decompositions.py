@@ -4,6 +4,7 @@ A decomposition takes the tracer, then the op's arguments in schema order. It ma
 Its docstring, if it has one, is its entry in the list of supported ops.
 """
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
@@ -112,7 +113,7 @@ def _stack(t: "Tracer", tensors: Sequence[Tensor], dim: int) -> Tensor:
 
 @decomposes(aten.repeat.default)
 def _repeat(t: "Tracer", x: Tensor, repeats: Sequence[int]) -> Tensor:
-    x = x.reshape(*[1] * (len(repeats) - x.ndim), *x.shape)
+    x = x.reshape((1,) * (len(repeats) - x.ndim) + x.shape)
     for dim, count in enumerate(repeats):
         x = x if count == 1 else _take(x, dim, torch.arange(x.shape[dim] * count) % max(x.shape[dim], 1))
     return x.clone()
@@ -146,6 +147,44 @@ def _pad(t: "Tracer", x: Tensor, pad: Sequence[int], mode: str, value: float | N
         at = torch.arange(-before, size + after)
         reflected = size - 1 - (size - 1 - at.abs()).abs()
         x = _take(x, -1 - axis, {"circular": at % size, "replicate": at.clamp(0, size - 1), "reflect": reflected}[mode])
+    return x
+
+
+for _mode, _stem in (("reflect", "reflection"), ("replicate", "replication")):
+    for _spatial in (1, 2, 3):
+        decomposes(getattr(aten, f"{_stem}_pad{_spatial}d").default)(functools.partial(_pad, mode=_mode, value=None))
+
+
+@decomposes(aten.im2col.default)
+def _im2col(
+    t: "Tracer",
+    x: Tensor,
+    kernel: Sequence[int],
+    dilation: Sequence[int],
+    padding: Sequence[int],
+    stride: Sequence[int],
+) -> Tensor:
+    """`nn.Unfold`."""
+    x = functional.pad(x, (padding[1], padding[1], padding[0], padding[0]))
+    for axis, size, gap, step in zip((x.ndim - 2, x.ndim - 1), kernel, dilation, stride, strict=True):
+        x = x.unfold(axis, (size - 1) * gap + 1, step)[..., ::gap]
+    return x.flatten(-2).flatten(-3, -2).mT.flatten(-3, -2).clone(memory_format=torch.contiguous_format)
+
+
+@decomposes(aten.copy.default)
+def _functional_copy(t: "Tracer", x: Tensor, source: Tensor, _: bool) -> Tensor:
+    return x.clone().copy_(source)
+
+
+@decomposes(aten.slice_scatter.default)
+def _slice_scatter(t: "Tracer", x: Tensor, source: Tensor, *where: Any) -> Tensor:
+    aten.slice(x := x.clone(), *where).copy_(source)
+    return x
+
+
+@decomposes(aten.select_scatter.default)
+def _select_scatter(t: "Tracer", x: Tensor, source: Tensor, dim: int, index: int) -> Tensor:
+    (x := x.clone()).select(dim, index).copy_(source)
     return x
 
 
@@ -221,7 +260,9 @@ def _mm(t: "Tracer", a: Tensor, b: Tensor) -> Tensor:
 
 
 @decomposes(aten.addmm.default, aten.baddbmm.default)
-def _addmm(t: "Tracer", bias: Tensor, a: Tensor, b: Tensor, beta: float, alpha: float) -> Tensor:
+def _addmm(t: "Tracer", bias: Tensor, a: Tensor, b: Tensor, beta: float, alpha: float) -> Any:
+    if not a.is_floating_point():
+        return NotImplemented
     product = torch.matmul(a, b) if alpha == 1 else torch.matmul(a, b) * alpha
     return product if beta == 0 else product + (bias if beta == 1 else bias * beta)
 
@@ -270,14 +311,19 @@ def _clamp_max(t: "Tracer", x: Tensor, high: Tensor) -> Tensor:
     return _clamp(t, x, None, high)
 
 
+def _ordered(x: Tensor) -> Tensor:
+    """ATen's argmax takes no booleans, though its max does."""
+    return x.int() if x.dtype == torch.bool else x
+
+
 @decomposes(aten.max.default, aten.max.dim)
 def _max(t: "Tracer", x: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
-    return x.amax() if dim is None else (x.amax(dim, keepdim), x.argmax(dim, keepdim))
+    return x.amax() if dim is None else (x.amax(dim, keepdim), _ordered(x).argmax(dim, keepdim))
 
 
 @decomposes(aten.min.default, aten.min.dim)
 def _min(t: "Tracer", x: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
-    return x.amin() if dim is None else (x.amin(dim, keepdim), x.argmin(dim, keepdim))
+    return x.amin() if dim is None else (x.amin(dim, keepdim), _ordered(x).argmin(dim, keepdim))
 
 
 @decomposes(aten.var.correction)
@@ -291,6 +337,16 @@ def _var(t: "Tracer", x: Tensor, dim: Any, correction: float | None, keepdim: bo
 @decomposes(aten.std.correction)
 def _std(t: "Tracer", x: Tensor, dim: Any, correction: float | None, keepdim: bool) -> Tensor:
     return torch.var(x, dim, correction=correction, keepdim=keepdim).sqrt()
+
+
+@decomposes(aten.var_mean.correction)
+def _var_mean(t: "Tracer", x: Tensor, dim: Any, correction: float | None, keepdim: bool) -> Any:
+    return torch.var(x, dim, correction=correction, keepdim=keepdim), x.mean(dim, keepdim)
+
+
+@decomposes(aten.std_mean.correction)
+def _std_mean(t: "Tracer", x: Tensor, dim: Any, correction: float | None, keepdim: bool) -> Any:
+    return _std(t, x, dim, correction, keepdim), x.mean(dim, keepdim)
 
 
 @decomposes(aten.linalg_vector_norm.default)
@@ -362,6 +418,13 @@ def _group_norm(t: "Tracer", x: Tensor, groups: int, weight: Any, bias: Any, eps
     return _weighted(normal.view(x.shape), weight, bias, x.ndim - 2)
 
 
+@decomposes(aten.native_group_norm.default)
+def _exported_group_norm(t: "Tracer", x: Tensor, weight: Any, bias: Any, *rest: Any) -> Any:
+    *_, groups, eps = rest
+    rows = x.reshape(len(x), groups, math.prod(x.shape[1:]) // groups)
+    return _group_norm(t, x, groups, weight, bias, eps), rows.mean(2), (rows.var(2, correction=0) + eps).rsqrt()
+
+
 @decomposes(aten.instance_norm.default)
 def _instance_norm(
     t: "Tracer", x: Tensor, weight: Any, bias: Any, mean: Any, var: Any, own: bool, _: float, eps: float, *__: Any
@@ -383,6 +446,8 @@ def _softmax(t: "Tracer", x: Tensor, dim: int, dtype: Any) -> Tensor:
 
 @decomposes(aten._log_softmax.default)
 def _log_softmax(t: "Tracer", x: Tensor, dim: int, _: bool) -> Tensor:
+    if not x.numel():
+        return x.clone()
     with t.scope("log_softmax"):
         shifted = x - x.amax(dim, keepdim=True)
         return shifted - shifted.exp().sum(dim, keepdim=True).log()

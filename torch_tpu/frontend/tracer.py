@@ -5,6 +5,7 @@ tensors costs one eager call, far less than exporting with fake ones, and that p
 """
 
 import operator
+from collections import Counter
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -126,11 +127,11 @@ class Tracer(TorchDispatchMode):
             raise Untraceable("it returns something other than tensors")
         nodes = [self.node(y) for y in (*outputs, *(self._args[position] for position in self._originals))]
         storages = [self._aliases[y].storage for y in outputs]
-        bases: dict[Storage, int] = {}
+        sharing, bases = Counter(storages), dict[Storage, int]()
         results = []
         for y, storage in zip(outputs, storages, strict=True):
             view = None
-            if y.numel() and (storage.position is not None or storages.count(storage) > 1):
+            if _is_plain_view(y, storage) and (storage.position is not None or sharing[storage] > 1):
                 if storage.position is None and storage not in bases:
                     bases[storage] = len(nodes)
                     nodes.append(storage.node)
@@ -305,6 +306,12 @@ class Tracer(TorchDispatchMode):
 
     def refuse_training(self) -> None:
         raise TrainMode
+
+
+def _is_plain_view(y: torch.Tensor, storage: Storage) -> bool:
+    """Whether sizes, strides and an offset say all about how `y` sees its storage, as they do not for complex parts."""
+    dtype = torch.float32 if y.dtype in _HALF else y.dtype
+    return bool(y.numel()) and dtype == storage.node.meta["dtype"] and not (y.is_conj() or y.is_neg())
 
 
 def _described(node: fx.Node, x: torch.Tensor, constant: bool) -> fx.Node:

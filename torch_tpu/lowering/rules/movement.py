@@ -67,6 +67,17 @@ def expand(b: Builder, x: Value, *, size: Sequence[int]) -> Value:
     return x
 
 
+@rule(aten.unfold)
+def unfold(b: Builder, x: Value, *, dimension: int, size: int, step: int) -> Value:
+    """Windows along one axis, which may overlap."""
+    if not x.shape:
+        raise Unsupported("of a scalar is not supported")
+    axis = dimension % x.rank
+    windows = np.arange(b.shape[axis])[:, None] * step + np.arange(size)
+    y = b.reshape(resample(b, x, axis, windows.reshape(-1, 1)), (*x.shape[:axis], *windows.shape, *x.shape[axis + 1 :]))
+    return b.permute(y, (*range(axis + 1), *range(axis + 2, y.rank), axis + 1))
+
+
 @rule(aten.index_select)
 def index_select(b: Builder, x: Operand, *, dim: int, index: Operand) -> Value:
     """Constant indices on any axis, or computed ones on the first."""

@@ -98,7 +98,9 @@ def _register(spatial: int) -> None:
             x = _windows(b, x, axis, starts, ends, ends - starts if average else None)
         return x
 
-    @rule(getattr(aten, f"adaptive_avg_pool{spatial}d"))
+    exported = [getattr(aten, f"_adaptive_avg_pool{spatial}d")] if spatial > 1 else []
+
+    @rule(getattr(aten, f"adaptive_avg_pool{spatial}d"), *exported)
     def adaptive_avg_pool(b: Builder, x: Value, *, output_size: Sequence[int]) -> Value:
         """Any output size."""
         return adaptive(b, x, average=True)

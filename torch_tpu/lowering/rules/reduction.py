@@ -84,4 +84,6 @@ def normalise(b: Builder, x: Value, *, dim: int, centre: bool, eps: float) -> Va
     """LayerNorm, RMSNorm, GroupNorm, InstanceNorm and L2 normalisation, also when spelt out; up to 262,144 values a row."""
     if x.shape[dim] > MAX_NORM_LENGTH:
         raise Unsupported(f"over {x.shape[dim]:,} values is past the limit of {MAX_NORM_LENGTH:,}")
+    if eps < 0:
+        raise Unsupported(f"with eps={eps} is not supported")
     return b.emit(ops.Norm(centre=centre, eps=eps, epilogue=affine(1.0)), b.last(x, dim))

@@ -33,6 +33,23 @@ def _weighted_taps(probe: Probe, size: int, count: int) -> tuple[np.ndarray, np.
     return np.where(used, indices, indices[:, :1]), np.where(used, weights, 0)
 
 
+def _probe(op: Any, options: dict[str, Any], sizes: Sequence[int], index: int, needs_change: bool) -> Probe:
+    """Resizes rows as `op` does its spatial axis `index`.
+
+    The rows lie along the last axis, since ATen's antialiasing is wrong for an image that is one pixel wide. The other
+    axes have a size of 1, and go to 2 if `needs_change`, because ATen skips a resize that changes no size.
+    """
+    scales = [key for key in options if key.startswith("scales")]
+    own = {**options, **dict.fromkeys(scales), scales[-1]: options[scales[index]]}
+    others = len(sizes) - 1
+
+    def probe(rows: torch.Tensor) -> np.ndarray:
+        resized = op(rows.view(len(rows), 1, *[1] * others, -1), [*[1 + needs_change] * others, sizes[index]], **own)
+        return resized.reshape(len(rows), -1, sizes[index])[:, 0].numpy()
+
+    return probe
+
+
 def _register(name: str, taps: Callable[[Probe, int, int], Any]) -> None:
     op = getattr(aten, name).default
 
@@ -41,23 +58,9 @@ def _register(name: str, taps: Callable[[Probe, int, int], Any]) -> None:
         """Any size or scale factor; align_corners both ways."""
         if not x.is_float and taps is not _nearest_taps:
             raise Unsupported("on integers is not supported")
-        scales = [key for key in options if key.startswith("scales")]
-        unchanged = tuple(output_size) == x.shape[2:]
-        for index, count in enumerate(output_size):
-            axis = 2 + index
-            # Other axes keep a size of 1, or go from 1 to 2 where ATen would skip a resize that changes no size.
-            sizes = [
-                count if i == index else 1 if unchanged or count != x.shape[axis] else 2
-                for i in range(len(output_size))
-            ]
-            own = {key: value if key not in scales or key == scales[index] else None for key, value in options.items()}
-
-            def probe(rows: torch.Tensor, index: int = index, sizes: Any = sizes, own: Any = own) -> np.ndarray:
-                shaped = rows.view(len(rows), 1, *(-1 if i == index else 1 for i in range(len(sizes))))
-                return (
-                    op(shaped, sizes, **own).movedim(2 + index, -1).reshape(len(rows), -1, sizes[index])[:, 0].numpy()
-                )
-
+        changes = tuple(output_size) != x.shape[2:]
+        for axis, count in enumerate(output_size, 2):
+            probe = _probe(op, options, output_size, axis - 2, changes and count == x.shape[axis])
             x = resample(b, x, axis, *taps(probe, x.shape[axis], count))
         return x
 
