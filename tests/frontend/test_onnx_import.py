@@ -221,6 +221,33 @@ def test_attention_is_recovered_only_where_it_is_the_same(axis, changes, fires, 
 
 
 @pytest.mark.parametrize(
+    ("scores", "fires"),
+    [
+        ([node("Where", "keep zero never", "mask"), node("Add", "s mask", "m")], True),
+        ([node("Where", "keep zero huge", "mask"), node("Add", "mask s", "m")], True),
+        ([node("Add", "s causal", "m")], True),
+        ([node("Identity", "s", "m")], True),
+        ([node("Add", "s empty_row", "m")], False),
+        ([node("Where", "keep s never", "m")], False),
+    ],
+)
+def test_guard_against_an_empty_row_needs_no_nan(scores, fires, tmp_path):
+    x, keep, hidden = torch.randn(4, 4), torch.ones(4, 4).tril(-1).bool(), np.full((4, 4), -np.inf)
+    constants = {
+        "zero": 0.0,
+        "never": -np.inf,
+        "huge": -1e30,
+        "causal": np.triu(hidden, 1),
+        "empty_row": np.triu(hidden),
+    }
+    nodes = [node("MatMul", "x x", "s"), *scores, node("Softmax", "m", "p"), node("IsNaN", "p", "n")]
+    path = save(tmp_path, [*nodes, node("Where", "n zero p")], {"x": [4, 4], "keep": keep.numpy()}, constants=constants)
+    compiled, graphs = traced(from_onnx(path))
+    torch.testing.assert_close(compiled(x, keep), run_runtime(path, x, keep))
+    assert ("isnan" not in calls(graphs[0])) == fires
+
+
+@pytest.mark.parametrize(
     "options",
     [
         {},
@@ -249,6 +276,7 @@ def test_quantised_file_keeps_its_scales(options, tmp_path):
     ("middle", "carried"),
     [
         (node("Clip", "q low high", "r"), True),
+        (node("Cast", "q", "r", to=onnx.TensorProto.INT8), True),
         (node("Concat", "q q", "r", axis=0), True),
         (node("Pad", "q pads zero", "r"), True),
         (node("Pad", "q pads", "r"), False),

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from torch_tpu.frontend.onnx_import.building import blaming
-from torch_tpu.frontend.onnx_import.fusing_attention import guarded_attention, scaled_product
+from torch_tpu.frontend.onnx_import.fusing_attention import guard_by_mask, guarded_attention, scaled_product
 from torch_tpu.frontend.onnx_import.graph import Graph, Node
 from torch_tpu.frontend.onnx_import.matching import View, either_way
 from torch_tpu.frontend.onnx_import.registry import OPS
@@ -181,6 +181,7 @@ def _group_norm(view: View, node: Node) -> Node | None:
 
 _RULES: dict[str, tuple[Callable[[View, Node], Node | None], ...]] = {
     "MatMul": (_linear, scaled_product, guarded_attention),
+    "Where": (guard_by_mask,),
     "Gemm": (_gemm_weight,),
     "Transpose": (_transposed_weight,),
     "Add": (_bias,),

@@ -61,6 +61,8 @@ class QdqRewriter:
             return [node]
         if node.op in ("Shape", "Size"):
             return [replace(node, inputs=(twin.real,))]
+        if node.op == "Cast" and helper.tensor_dtype_to_np_dtype(node.attributes["to"]) == twin.grid.storage:
+            return [self.adopt(node, node.outputs[0], twin)]  # torch's exporter writes one after each QuantizeLinear
         if node.op == "Clip" and all(name in self.constants for name in node.inputs[1:] if name):
             return self.narrow(node, twin)
         return self.move(node, twin.grid)
