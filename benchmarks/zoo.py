@@ -80,7 +80,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--models", nargs="+", choices=zoo_models.ZOO, default=list(zoo_models.ZOO), metavar="NAME")
-    parser.add_argument("--calibration", type=int, default=16, help="how many images to calibrate on")
+    parser.add_argument("--calibration", type=int, default=100, help="how many images to calibrate on")
     parser.add_argument("--evaluation", type=int, default=8, help="how many images to compare on")
     parser.add_argument("--seconds", type=float, default=1.0, help="how long to time each precision for")
     parser.add_argument("--save", type=Path, help="a folder for the int8 programs, which benchmarks.planning can read")

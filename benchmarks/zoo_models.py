@@ -145,6 +145,7 @@ ZOO = {
     "super_resolution": (super_resolution, 112),
 }
 _FRAMES = {"r3d_18": 8}
+_BATCH = 20  # images at once, which bounds the memory that taking BatchNorm statistics needs
 
 
 def as_inputs(name, images):
@@ -163,5 +164,6 @@ def build(name, images):
         if isinstance(layer, nn.modules.batchnorm._BatchNorm):
             layer.train().momentum = None
     with torch.no_grad():
-        model(inputs)
+        for batch in inputs.tensor_split(-(-len(inputs) // _BATCH)):
+            model(batch)
     return model.eval(), inputs
