@@ -170,7 +170,7 @@ class Reader:
         return [self._k.load(start + index * WORD) for index in range(count)]
 
     def take(self, record: type[Record]) -> Record:
-        return record(*self.words(len(record._fields)))  # type: ignore[attr-defined]
+        return record(*self.words(len(record._fields)))  # type: ignore[attr-defined,arg-type]
 
 
 def _frozen(value: Value) -> Value:

@@ -210,6 +210,16 @@ def _shift_round(total: Value, rshift: Value, rounding: str) -> Value:
     return (raised if rounding == "half_up" else raised - _tie_goes_down(total, rshift, rounding)) >> rshift
 
 
+def finish_panels(k: Builder, form: Form) -> None:
+    """As `finish_rows` for BATCH whole panels side by side, whose sums lie `pitch` bytes apart."""
+    sums, targets, rows, column, pitch, section, record = k.arguments
+    ending, kind = Reader(k, record).take(Ending), vector(form.term_type)
+    finish = Finisher(k, form, ending, [section + index * ending.step for index in range(BATCH)])
+    for row in k.nonempty_range(0, rows):
+        batch = ([k.load(sums + index * pitch + row * (bits_of(kind) // 8), kind)] for index in range(BATCH))
+        k.store(k.load(targets + row * WORD) + column, finish(*batch))
+
+
 def finish_rows(k: Builder, form: Form) -> None:
     """Finishes `rows` vectors at `sums`, and stores `count` lanes of each at `column` bytes past its target."""
     sums, targets, rows, column, count, section, ending = k.arguments

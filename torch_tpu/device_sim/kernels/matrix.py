@@ -12,7 +12,7 @@ from torch_tpu.device_sim.codegen.jit import kernel
 from torch_tpu.device_sim.codegen.primitives import dot_pairs, dot_quads
 from torch_tpu.device_sim.codegen.values import F32, I32, I64, LANES, Value, Variable, bits_of, vector
 from torch_tpu.device_sim.kernels import staging
-from torch_tpu.device_sim.kernels.epilogue import Ending, Epilogue, finish_rows
+from torch_tpu.device_sim.kernels.epilogue import BATCH, Ending, Epilogue, finish_panels, finish_rows
 from torch_tpu.device_sim.kernels.launch import (
     LOCAL,
     SLACK,
@@ -50,11 +50,12 @@ _SHORTEST_FLUSH = 32  # products; if 32 bits hold fewer, 64-bit sums are quicker
 
 
 class Product(NamedTuple):
-    """Kernels to call, of which the stagers may be 0, and then sizes in bytes and places in scratch."""
+    """Kernels to call, of which the stagers and `finish_panels` may be 0, and then sizes in bytes and places in scratch."""
 
     stage_pixels: Word
     stage_weights: Word
     finish: Word
+    finish_panels: Word
     channels: Word
     zero_point: Word
     group_stride: Word
@@ -83,6 +84,8 @@ class _Setup:
         ready = x.dtype.itemsize == self.size and (self.mode == "quads" or x.zero_point == 0)
         self.stage_pixels = 0 if ready and not self.gathers else kernel(staging.stage_pixels, isa, x.dtype, self.mode)
         self.finish = kernel(finish_rows, isa, self.epilogue.form)
+        batches = isa.panels == BATCH and op.output.shape[-1] >= BATCH * LANES
+        self.finish_panels = kernel(finish_panels, isa, self.epilogue.form) if batches else 0
         self.code = kernel(multiply, isa, self.mode, self.flush > 0)
         padding = np.array(x.zero_point if self.mode == "quads" else 0, f"u{self.size}")
         self.padding = np.broadcast_to(padding, channels)
@@ -110,6 +113,7 @@ class _Setup:
             stage_pixels=self.stage_pixels,
             stage_weights=stager,
             finish=self.finish,
+            finish_panels=self.finish_panels,
             channels=self.channels,
             zero_point=x.type.zero_point,
             group_stride=self.channels * x.dtype.itemsize,
@@ -252,7 +256,7 @@ class _Multiplier:
         initial = self._initial_sums(weights)
         sections = self.call.resolve(self.ending.region, self.ending.offset) + first * self.ending.step
         pixels = piece.last_pixel - piece.first_pixel
-        block, end = k.variable(0), sum(channels[-1]) * product.output_itemsize - 1
+        block, end = k.variable(0), (channels[-1][0] + channels[-1][1]) * product.output_itemsize - 1
         with k.repeat(lambda: block < pixels):
             count = even_step(pixels - block, _BLOCK_PIXELS)
             tiles, row = (count + self.rows - 1) // self.rows, k.variable(0)
@@ -265,11 +269,22 @@ class _Multiplier:
                         k.prefetch(k.load(windows.targets + (block + row + index) * WORD) + end, write=True)
                     self._tile(case + 1, table, weights, initial, sums)
                 row.set(row + height)
-            for index, (channel, lanes) in enumerate(channels):
-                sums, column = self.sums + index * _BLOCK_PIXELS * self.sum_bytes, channel * product.output_itemsize
-                targets, section = windows.targets + block * WORD, sections + index * self.ending.step
-                k.invoke(product.finish, sums, targets, count, column, lanes, section, self.ending_record)
+            self._finish(channels, sections, windows.targets + block * WORD, count)
             block.set(block + count)
+
+    def _finish(self, channels: Sequence[tuple[Value, Value]], sections: Value, targets: Value, rows: Value) -> None:
+        """Turns a block's sums into outputs. `channels` has each panel's first, and how many it has."""
+        k, product, pitch = self.k, self.product, _BLOCK_PIXELS * self.sum_bytes
+        columns = [channel * product.output_itemsize for channel, _ in channels]
+        with k.either(sum((lanes for _, lanes in channels), k.constant(0)).equals(BATCH * LANES)) as (together, apart):
+            with together:
+                k.invoke(
+                    product.finish_panels, self.sums, targets, rows, columns[0], pitch, sections, self.ending_record
+                )
+            with apart:
+                for index, (column, (_, lanes)) in enumerate(zip(columns, channels, strict=True)):
+                    sums, section = self.sums + index * pitch, sections + index * self.ending.step
+                    k.invoke(product.finish, sums, targets, rows, column, lanes, section, self.ending_record)
 
     def _initial_sums(self, weights: Sequence[Value]) -> list[Value]:
         """Zero, or for quads minus the zero point times each lane's weights."""

@@ -98,8 +98,10 @@ def window_geometry(op: Windowed, command: Compute) -> Geometry:
                 continue
             source += start * axis.source_stride
             axis = Axis(outputs, outputs, axis.source_stride * stride, axis.target_stride)
-        if axes and axes[-1] == Axis(*[axes[-1].outputs] * 2, *(outputs * step for step in axis[2:4])):
-            axis = Axis(*[outputs * axes.pop().outputs] * 2, *axis[2:4])
+        size = axes[-1].outputs if axes else 0
+        if axes and axes[-1] == Axis(size, size, outputs * axis.source_stride, outputs * axis.target_stride):
+            axes.pop()
+            axis = Axis(size * outputs, size * outputs, axis.source_stride, axis.target_stride)
         if axis.outputs > 1:
             axes.append(axis)
     outer = [[axis.outputs, axis.source_stride, axis.target_stride, 0] for axis in axes[:-AXES]]
