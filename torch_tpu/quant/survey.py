@@ -49,6 +49,7 @@ class Survey:
                 self.users[x].append(op)
         for op in self.ops:
             self._visit(op)
+        self._keep_calibration_to_gaps()
 
     def layer(self, x: Tensor) -> Layer:
         return self.notes.layers[x]
@@ -134,6 +135,15 @@ class Survey:
             return
         if carried is not None or y not in self.intervals:
             self.intervals[y] = worst_case(op, self.intervals)
+
+    def _keep_calibration_to_gaps(self) -> None:
+        """Between trained quantisers, calibration changes nothing."""
+        wanted = set(self.exported)
+        for op in reversed(self.ops):
+            if op.output not in self.carried or (passes_values(op) and op.output in wanted):
+                wanted.update(op.inputs)
+        for x in self.carried.keys() - wanted:
+            self.entries.pop(x, None)
 
     def _shared_pin(self, op: ops.Op, values: list[Tensor]) -> TensorType | None:
         kinds = {self.pinned.get(x) for x in values}
