@@ -60,9 +60,8 @@ def growth(what, count, step):
         for _ in range(steps):
             step()
         readings.append(resident_mib())
-    print(
-        f"| {count:,} {what} | {readings[0]:.1f} | {readings[1] - readings[0]:+.1f} | {readings[2] - readings[0]:+.1f} |"
-    )
+    before, half_way, after = readings
+    print(f"| {count:,} {what} | {before:.1f} | {half_way - before:+.1f} | {after - before:+.1f} |")
 
 
 def main():

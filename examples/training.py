@@ -1,4 +1,4 @@
-"""Trains a CNN on scikit-learn's digits, and validates it in int8 on the device every epoch, with one compiled object."""
+"""Trains a CNN on scikit-learn's digits, and validates it on the device every epoch, with one compiled object."""
 
 import torch
 from sklearn.datasets import load_digits

@@ -15,7 +15,6 @@ from torch_tpu.backend.inspection import inspect_call
 from torch_tpu.backend.pipeline import DeviceStage
 from torch_tpu.backend.session import session_of
 from torch_tpu.device_sim import reference
-from torch_tpu.device_sim.device import Device
 from torch_tpu.ir import ops
 from torch_tpu.ir.epilogue import ROUNDINGS
 
@@ -73,7 +72,7 @@ def _rms(x):
 
 
 def _disturbed(recipe, model, inputs, noise, weight_noise):
-    """Eager's results when every tensor is off by one step of the precision: how far the model itself magnifies errors."""
+    """Eager's results with every tensor off by a step of the precision: how far the model itself magnifies errors."""
 
     def shake(x, size):
         return x.add_((torch.rand_like(x) - 0.5) * (size * x.abs().max()))
@@ -98,7 +97,7 @@ def _checked(stage):
 
     def run(inputs):
         arrays = [x.numpy() for x in inputs]
-        results = Device(stage.program._executable).run(arrays, checked=True)
+        results = stage.program._device.run(arrays, checked=True)
         computing = [op for op in stage.graph.ops if not isinstance(op, ops.Movement | ops.Convert)]
         exact = not any(x.dtype.is_float for op in computing for x in op.inputs)
         for got, want in zip(results, reference.run(stage.graph, arrays) if exact else stage(inputs), strict=True):

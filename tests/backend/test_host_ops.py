@@ -87,6 +87,12 @@ def test_there_is_one_warning_for_all_host_ops_calls_and_shapes():
     assert re.search(r"cumsum .*test_host_ops\.py:\d+.* sort .*test_host_ops\.py:\d+", message)
 
 
+def test_the_warning_points_at_the_users_call():
+    with pytest.warns(UserWarning, match="cumsum") as caught:
+        tpu(between_layers(lambda y: y.cumsum(1)))(torch.randn(2, 8))
+    assert caught[0].filename == __file__
+
+
 def test_a_strict_model_refuses_before_it_changes_anything():
     compiled, x = tpu(Model(lambda m, x: x.relu_().cumsum(0)), fallback="error"), -torch.ones(3)
     for _ in range(2):

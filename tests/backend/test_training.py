@@ -1,6 +1,9 @@
 """One compiled object trains on the host, and calibrates and validates on the device."""
 
 import copy
+import os
+import re
+import runpy
 import subprocess
 import sys
 import warnings
@@ -181,6 +184,33 @@ def test_activation_checkpoints_and_custom_functions_run_on_the_device():
         assert_near(compiled(x), model(x), 0.03)
 
 
+def _saliency(model, x):
+    x = x.detach().requires_grad_()
+    return torch.autograd.grad(model(x).sum(), x)[0]
+
+
+@pytest.mark.filterwarnings("ignore:torch_tpu. running on the host")
+@pytest.mark.parametrize(
+    "derivative",
+    [
+        lambda model, x: torch.func.grad(lambda x: model(x).sum())(x),
+        lambda model, x: torch.func.jvp(model, (x,), (x,))[1],
+        lambda model, x: torch.func.jacrev(model)(x),
+        _saliency,
+    ],
+)
+@pytest.mark.parametrize("inside", [True, False])
+def test_a_derivative_in_or_of_a_compiled_call_is_right_or_an_error(derivative, inside):
+    model, x = nn.Sequential(nn.Linear(4, 4), nn.Tanh()).eval(), torch.randn(2, 4)
+    try:
+        got = tpu(derivative)(model, x) if inside else derivative(tpu(model), x)
+    except TpuError as error:
+        assert derivative is _saliency
+        assert "computes no gradients" in str(error)
+    else:
+        assert_near(got, derivative(model, x), 1e-5)
+
+
 @pytest.mark.parametrize("tool", [torch_tpu.explain, torch_tpu.compare, torch_tpu.export])
 def test_tools_refuse_train_mode(tool):
     with pytest.raises(TpuError, match=r"train mode.*model\.eval\(\)"):
@@ -198,3 +228,32 @@ def test_two_ranks_merge_to_the_table_of_one_process(tmp_path):
     assert [rank.returncode for rank in ranks] == [0, 0], errors
     assert len({path.read_bytes() for path in tmp_path.glob("*.table")}) == 1
     assert len(list(tmp_path.glob("*.table"))) == 8
+
+
+def _accuracies(printed):
+    return [tuple(map(float, pair)) for pair in re.findall(r"epoch 3.*f32 (\S+)%.*int8 (\S+)%", printed)]
+
+
+def test_the_training_example_learns(capsys):
+    runpy.run_path(str(ROOT / "examples/training.py"), run_name="__main__")
+    ((eager, device),) = _accuracies(capsys.readouterr().out)
+    assert eager > 90
+    assert abs(device - eager) < 1
+
+
+def test_the_torchrun_example_gives_every_rank_one_result():
+    loopback = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo", "OMP_NUM_THREADS": "1"}
+    rendezvous = "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"
+    command = (
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--nproc-per-node=2",
+        *rendezvous,
+        "examples/distributed.py",
+    )
+    done = subprocess.run(command, cwd=ROOT, env=os.environ | loopback, capture_output=True, text=True, timeout=500)
+    assert done.returncode == 0, done.stderr
+    first, second = _accuracies(done.stdout)
+    assert first == second
+    assert min(first) > 90

@@ -25,7 +25,7 @@ def calls(graph):
 
 
 def rewritten(passes, model, *inputs):
-    """The graph after constant folding and these passes. It must give eager's numbers and leave the traced one alone."""
+    """The graph after constant folding and these passes. It and the traced one must give eager's numbers."""
     original = traced(model, *inputs)
     graph = duplicate(original)
     for rewrite in (fold_constants, *passes):

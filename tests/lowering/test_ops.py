@@ -123,6 +123,7 @@ CASES = {
             "softplus",
         )
     },
+    "rrelu": after_conv(nn.RReLU().eval()),
     "gelu tanh": after_conv(nn.GELU("tanh")),
     "softmax": after_conv(nn.Softmax(1)),
     "log softmax": after_conv(nn.LogSoftmax(-1)),

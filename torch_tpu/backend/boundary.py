@@ -23,8 +23,8 @@ class _NoBackward(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, *gradients: torch.Tensor) -> Any:
         raise TpuError(
-            "A backward pass reached a result of the device, which computes no gradients. Call model.train() before the "
-            "forward pass, or detach the result. Leave a function with no modules, such as a loss, uncompiled."
+            "A backward pass reached a result of the device, which computes no gradients. Call model.train() before "
+            "the forward pass, or detach the result. Leave a function with no modules, such as a loss, uncompiled."
         )
 
 

@@ -37,7 +37,8 @@ def _calibrating(session: Session, method: str, distributed: bool) -> Iterator[C
             raise collector.failure
         if not collector.batches:
             raise TpuError(
-                "Calibration saw no batch, so the previous calibration, if any, stands. Call the compiled model inside the block."
+                "Calibration saw no batch, so the previous calibration, if any, stands. "
+                "Call the compiled model inside the block."
             )
         digest = session.check_weights()
         names = session.names() if digest else collector.names or session.names()

@@ -1,8 +1,8 @@
 """Every use of Dynamo's private API.
 
-Dynamo calls a backend once for two instances of a class, so a model's state cannot live in the backend's closure. It lives
-on the function that torch.compile returns, which a hook on `OptimizeContext` wraps. The graphs that Dynamo caches hold no
-state, so models that are built alike share them, and dropping a model frees all that it owned.
+Dynamo calls a backend once for two instances of a class, so a model's state cannot live in the backend's closure. It
+lives on the function that torch.compile returns, which a hook on `OptimizeContext` wraps. The graphs that Dynamo caches
+hold no state, so models that are built alike share them, and dropping a model frees all that it owned.
 """
 
 import functools
@@ -40,14 +40,15 @@ _HOOK_POINTS = (
 )
 _INLINE_WRAPPER = external_utils.wrap_inline(len).__code__
 _MAX_REGIONS = 16
+_DERIVATIVES = ("_grad_increment_nesting", "_jvp_increment_nesting", "_enter_dual_level", "grad", "backward")
 
 
 @dataclass(eq=False)
 class Region:
     """A part of Dynamo's cache. What Dynamo learns in one, such as a frame to skip, does not reach the others.
 
-    Dynamo wraps every torch.nn root in one function, and counts compiles by code object across backends. So a region has
-    its own copy of that function's code, and the graphs cached on the copy go when the region does.
+    Dynamo wraps every torch.nn root in one function, and counts compiles by code object across backends. So a region
+    has its own copy of that function's code, and the graphs cached on the copy go when the region does.
     """
 
     number: int = field(default_factory=lambda: next(eval_frame._next_isolate_recompiles_id))
@@ -251,6 +252,13 @@ def gradients_of(module: fx.GraphModule) -> tuple[frozenset[int], frozenset[int]
         frozenset(place for place, y in enumerate(results) if isinstance(y, torch.Tensor) and y.requires_grad),
         frozenset(place for place, x in enumerate(arguments) if isinstance(x, torch.Tensor) and not x.is_leaf),
     )
+
+
+def differentiates(node: fx.Node) -> bool:
+    """Whether the node starts a derivative, which would come out as zeros where nothing records one."""
+    name = getattr(node.target, "__name__", node.target)
+    wanted = name == "requires_grad_" and (*node.args[1:], node.kwargs.get("requires_grad", True))[0]
+    return bool(wanted or name in _DERIVATIVES or node.kwargs.get("requires_grad"))
 
 
 def module_parts(node: fx.Node) -> tuple[str, ...]:

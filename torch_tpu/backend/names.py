@@ -177,13 +177,13 @@ class Locator:
         )
         frames = _FRAME.findall(node.meta.get("stack_trace") or "")[::-1]
         text = next((text for file, _, text in frames if not file.startswith(_TORCH)), "")
-        file, line, _ = next((frame for frame in frames if _is_the_users(frame[0])), ("", "", ""))
+        file, line, _ = next((frame for frame in frames if is_the_users(frame[0])), ("", "", ""))
         stock = module is not None and (type(module).__module__.startswith("torch.nn") or hasattr(module, "_tpu_name"))
         site = f"{zlib.crc32(text.strip().encode()):08x}" if text and not stock else ""
         return Place(self.names.label(path), leaf, f"{os.path.basename(file)}:{line}" if file else "", site)
 
 
-def _is_the_users(file: str) -> bool:
+def is_the_users(file: str) -> bool:
     return not file.startswith(_NOT_THE_USERS) and f"{os.sep}brevitas{os.sep}" not in file
 
 

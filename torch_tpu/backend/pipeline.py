@@ -37,7 +37,7 @@ from torch_tpu.quant.weights import WeightCache
 
 
 class HostOp(NamedTuple):
-    """Something that does not run on the device. `reason` ends with the user's source line, which `source` holds alone."""
+    """What does not run on the device. `reason` ends with the user's source line, which `source` holds alone."""
 
     name: str
     reason: str
@@ -127,7 +127,7 @@ class Step(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Compiled:
-    """A float graph, ready to run. Its inputs are the first values, and `constants` are outputs that no step computes."""
+    """A float graph, ready to run. Its inputs are the first values; `constants` are outputs that no step computes."""
 
     steps: list[Step]
     outputs: list[int]

@@ -94,6 +94,8 @@ class _Interpreter(fx.Interpreter):
     def run_node(self, node: fx.Node) -> Any:
         if node.op.startswith("call"):
             self.tracer.namer.place = self.locator.place(node)
+            if dynamo.differentiates(node):
+                raise Untraceable("it computes gradients")
         return super().run_node(node)
 
     def call_module(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -2,7 +2,6 @@
 
 import sys
 import threading
-import warnings
 from collections.abc import Hashable, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
@@ -18,11 +17,12 @@ from torch_tpu.backend.boundary import run_captured, shares_memory
 from torch_tpu.backend.collector import Collector
 from torch_tpu.backend.dumps import dump_stages
 from torch_tpu.backend.names import ModelNames, check_size, port_names, reachable, unwrapped
+from torch_tpu.backend.notices import Notices
 from torch_tpu.backend.options import Settings
 from torch_tpu.backend.pipeline import Compiled, HostOp, compile_graph, simplify
 from torch_tpu.backend.segment import Captured, Counts, Segment
 from torch_tpu.backend.site import Site, Variant
-from torch_tpu.backend.trained import TrainedModel
+from torch_tpu.backend.trained import TrainedModel, warn_of_unconverted
 from torch_tpu.frontend.graph import ancestors, layer_of, op_name, outputs_of, with_bodies
 from torch_tpu.frontend.tracer import widened
 from torch_tpu.fx_passes.insert_observers import insert_observers
@@ -62,7 +62,7 @@ class Session:
         self.collector: Collector | None = None
         self.table: CalibrationTable | None = None  # the one that `calibrate` last yielded, which `refine` adds to
         self.trained = TrainedModel.of(self.root, compile_module) if "brevitas" in sys.modules else None
-        self._said: set[Hashable] = set()
+        self.notices = Notices(strict=settings.fallback == "error")
         self._audits: dict[Hashable, list[HostOp]] = {}
         self._digest: str | None = None
         self._layers: set[str] = set()
@@ -80,7 +80,8 @@ class Session:
         with self.lock:
             self.settings = replace(self.settings, policy=replace(self.settings.policy, **changes))
             self._audits.clear()
-            self._said -= {"weights"} if "calibration" in changes else set()
+            if "calibration" in changes:
+                self.notices.forget("weights")
             for site in list(self.sites.values()):
                 for variant in list(site.variants.values()):
                     variant.compiled = variant.observed = None
@@ -101,11 +102,6 @@ class Session:
             self._digest = digest
         return digest
 
-    def say_once(self, topic: Hashable, message: str) -> None:
-        if topic not in self._said:
-            self._said.add(topic)
-            warnings.warn(message, stacklevel=2)
-
     @property
     def is_training(self) -> bool:
         return self._has_modes and self.root is not None and self.root.training
@@ -121,14 +117,13 @@ class Session:
             with collector.lock:
                 collector.batches += 1
                 collector.names = collector.names or self.names(call.args, call.kwargs)
+        if not self._calls and self.root is None and "brevitas" in sys.modules:
+            warn_of_unconverted(reachable(self.eager, call.args, call.kwargs))
         self._calls += 1
         self._classes.alert_guards()
         token = CURRENT.set(call)
         try:
-            if self.trained:
-                result = self.trained.call(call)
-            else:
-                result = self.compiled(*call.args, **call.kwargs)
+            result = self.trained.call(call) if self.trained else self.compiled(*call.args, **call.kwargs)
         finally:
             CURRENT.reset(token)
         if not call.trained:
@@ -142,9 +137,10 @@ class Session:
             raise self.collector.fail(f"Calibration needs eval mode, and the model is in train mode. {remedy}")
         if call.inspecting:
             raise TpuError(f"The model is in train mode, in which it runs on the host. {remedy}")
-        self.say_once(
+        self.notices.say_once(
             "training",
-            "torch_tpu: the model is in train mode, so it runs on the host in eager PyTorch. Calls in eval mode run on the device.",
+            "the model is in train mode, so it runs on the host in eager PyTorch. "
+            "Calls in eval mode run on the device.",
         )
 
     def _audit(self, call: "Call", result: Any) -> None:
@@ -158,29 +154,14 @@ class Session:
             self._audits[key] = found
         call.host_ops += self._audits[key]
         if call.host_ops and not call.inspecting and not self.collector:
-            self.refuse_if_strict(call.host_ops)
-            if unsaid := [op for op in call.host_ops if op.reason not in self._said]:
-                self._said.update(op.reason for op in unsaid)
-                more = f"; and {len(unsaid) - 5} more" if len(unsaid) > 5 else ""
-                listed = "; ".join(map(str, unsaid[:5])) + more
-                warnings.warn(
-                    f"torch_tpu: running on the host: {listed}. torch_tpu.explain lists them all.", stacklevel=2
-                )
-
-    def refuse_if_strict(self, host_ops: Sequence[HostOp]) -> None:
-        if host_ops and self.settings.fallback == "error":
-            listed = "\n".join(f"  {op}" for op in host_ops[:20])
-            raise TpuError(
-                f'These cannot run on the device:\n{listed}\nReplace them, or pass fallback="warn" to run them on the host.'
-            )
+            self.notices.report(call.host_ops)
 
     def _check_overrides(self, names: ModelNames) -> None:
         paths = {"", *names.labels(), *self._layers}
         for pattern, _ in self.settings.policy.overrides:
             if not any(matches(pattern, path) for path in paths):
-                raise TpuError(
-                    f"The override {pattern!r} matches no module or layer. {suggestion(pattern, names.labels() or sorted(self._layers))}"
-                )
+                choices = suggestion(pattern, names.labels() or sorted(self._layers))
+                raise TpuError(f"The override {pattern!r} matches no module or layer. {choices}")
 
     def settings_for(self, call: "Call") -> Settings:
         """The settings, once the table is known to fit the model. Refinements of other weights are dropped."""
@@ -192,13 +173,15 @@ class Session:
             return self.settings
         if table.model and names.structure() not in ("", table.model):
             raise TpuError(
-                "The calibration table comes from another model: their weights differ in name or shape. Calibrate this model."
+                "The calibration table comes from another model: their weights differ in name or shape. "
+                "Calibrate this model."
             )
         if table.weights and self._digest not in ("", table.weights):
-            self.say_once(
+            dropped = ", and the result of refine is dropped" if table.refinements else ""
+            self.notices.say_once(
                 "weights",
-                "torch_tpu: the weights have changed since calibration. They are quantised again with the kept ranges"
-                f"{', and the result of refine is dropped' if table.refinements else ''}. Calibrate again for the best accuracy.",
+                "the weights have changed since calibration. They are quantised again with the kept ranges"
+                f"{dropped}. Calibrate again for the best accuracy.",
             )
             return replace(
                 self.settings, policy=replace(self.settings.policy, calibration=replace(table, refinements={}))
@@ -215,7 +198,7 @@ class Session:
         return site
 
     def _drop_idle_sites(self) -> None:
-        """Dynamo makes a new graph for each value of a float argument, and each site has its own copy of the weights."""
+        """Dynamo makes a new graph for each value of a float argument, and each site has a copy of the weights."""
         with self.lock:
             idle = [(site.last_call, key) for key, site in list(self.sites.items()) if 0 < site.last_call < self._calls]
             for _, key in sorted(idle, key=lambda pair: pair[0])[:-MAX_IDLE_SITES]:
@@ -305,7 +288,7 @@ class Call:
 
     def _note(self, host_ops: list[HostOp]) -> None:
         if host_ops and not self.inspecting:
-            self.session.refuse_if_strict(host_ops)
+            self.session.notices.refuse_if_strict(host_ops)
         self.host_ops += host_ops
 
     def _runner(self, site: Site, variant: Variant, captured: Captured) -> Any:

@@ -298,6 +298,14 @@ def _prelu(t: "Tracer", x: Tensor, weight: Tensor) -> Tensor:
     return t.record(composites.prelu, x=x, slope=slope.to(x.dtype))
 
 
+@decomposes(aten.rrelu.default)
+def _rrelu(t: "Tracer", x: Tensor, lower: float, upper: float, training: bool, _: Any) -> Tensor:
+    """In eval mode."""
+    if training:
+        t.refuse_training()
+    return functional.leaky_relu(x, (lower + upper) / 2)
+
+
 @decomposes(aten.clamp.Tensor, aten.clamp_min.Tensor)
 def _clamp(t: "Tracer", x: Tensor, low: Tensor | None, high: Tensor | None = None) -> Tensor:
     if all(bound is None or (bound.ndim == 0 and t.is_constant(bound)) for bound in (low, high)):

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import fx
+from torch._C._functorch import is_functorch_wrapped_tensor
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
@@ -45,7 +46,7 @@ class WeightWritten(Exception):
 
 
 class View(NamedTuple):
-    """An output that shares memory: with argument `position`, or else with graph output `base`, laid out by `layout`."""
+    """An output that shares memory: with argument `position`, or with graph output `base`, laid out by `layout`."""
 
     position: int | None
     base: int
@@ -66,7 +67,7 @@ class Result(NamedTuple):
 
 @dataclass(frozen=True)
 class Trace:
-    """The graph takes the arguments at `positions`. It returns `results`, the new values of `mutated`, then view bases."""
+    """Its graph maps the arguments at `positions` to `results`, the new values of `mutated`, then views' bases."""
 
     graph: fx.Graph
     positions: tuple[int, ...]
@@ -76,7 +77,7 @@ class Trace:
 
 def is_dense(x: torch.Tensor) -> bool:
     """Whether the tensor is plain values in memory."""
-    wraps = torch._C._dispatch_keys(x).has(torch._C.DispatchKey.Python)
+    wraps = torch._C._dispatch_keys(x).has(torch._C.DispatchKey.Python) or is_functorch_wrapped_tensor(x)
     return x.layout is torch.strided and not (x.is_meta or x.is_nested or x.is_quantized or wraps)
 
 

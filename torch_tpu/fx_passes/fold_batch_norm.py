@@ -1,7 +1,7 @@
 """Folds BatchNorm, and every other scale or shift by constants, into the op before it.
 
-It goes into the weights of a convolution or linear layer that nothing else reads, unless those were trained as integers.
-Otherwise it joins the op's epilogue, or stands alone.
+It goes into the weights of a convolution or linear layer that nothing else reads, unless those were trained as
+integers. Otherwise it joins the op's epilogue, or stands alone.
 """
 
 from dataclasses import replace

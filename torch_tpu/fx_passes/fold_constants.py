@@ -1,7 +1,7 @@
 """Computes every node that depends on constants alone.
 
-A constant that comes from a trained quantiser keeps the size of its steps in `meta["steps"]`, through views too, so that
-lowering can recover its integers.
+A constant that comes from a trained quantiser keeps the size of its steps in `meta["steps"]`, through views too, so
+that lowering can recover its integers.
 """
 
 import torch

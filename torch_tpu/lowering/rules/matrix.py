@@ -83,7 +83,7 @@ def convolution(
 def _transposed(
     b: Builder, x: Value, weight: Known, bias: np.ndarray, stride: Shape, padding: Shape, dilation: Shape, groups: int
 ) -> Value:
-    """A plain convolution with a set of channels for each phase of the stride, then a shuffle. No zeros are inserted."""
+    """A plain convolution with a set of channels for each phase of the stride, then a shuffle. It inserts no zeros."""
     batch, channels, *sizes = b.shape
     count, width = len(sizes), channels // groups
     taps = [((k - 1) * d) // s + 1 for k, d, s in zip(weight.shape[2:], dilation, stride, strict=True)]

@@ -81,7 +81,7 @@ def softmax(b: Builder, x: Value, *, dim: int, keep: Operand | None) -> Value:
 
 @rule(composites.normalise)
 def normalise(b: Builder, x: Value, *, dim: int, centre: bool, eps: float) -> Value:
-    """LayerNorm, RMSNorm, GroupNorm, InstanceNorm and L2 normalisation, also when spelt out; up to 262,144 values a row."""
+    """LayerNorm, RMSNorm, GroupNorm, InstanceNorm and L2 normalisation, also spelt out; rows of up to 262,144."""
     if x.shape[dim] > MAX_NORM_LENGTH:
         raise Unsupported(f"over {x.shape[dim]:,} values is past the limit of {MAX_NORM_LENGTH:,}")
     if eps < 0:
