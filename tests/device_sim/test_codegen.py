@@ -1,6 +1,7 @@
 """The CPU paths compile to the instructions that they promise, and the kernel cache cannot serve wrong code."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -14,11 +15,13 @@ from torch_tpu.device_sim.kernels import (
     channelwise,
     convert,
     dma,
+    elementwise,
     epilogue,
     formula,
     lookup,
     loop,
     matrix,
+    reduce,
     rowwise,
     staging,
 )
@@ -47,23 +50,38 @@ def test_each_path_uses_its_dot_product_and_never_the_one_that_saturates(path, m
     assert "pmaddubsw" not in text and "vpdpbusds" not in text
 
 
+PORTABLE_KERNELS = [
+    *((matrix.multiply, mode, False) for mode in ("pairs", "wide", "real")),
+    (staging.stage_panel, DType.I4, "pairs"),
+    *((emit, DType.U8, "pairs") for emit in (staging.stage_pixels, staging.stage_rows, staging.stage_columns)),
+    (epilogue.finish_rows, REQUANT),
+    (channelwise.window_sums, DType.U8, DType.I8, False),
+    (channelwise.window_maxima, DType.U8),
+    (elementwise.arithmetic, "weighted_sum", (DType.U8,) * 2, REQUANT._replace(terms=2, bytes=True), True, True),
+    (elementwise.pairwise, "lt", (DType.F32,) * 2, False),
+    (elementwise.select, DType.I16),
+    (lookup.lookup, DType.U8, DType.I16, True),
+    (reduce.reduce, "argmax", DType.F32, True, None, False),
+    (reduce.resample, DType.U8, REQUANT),
+    (rowwise.softmax, DType.I16, True, REQUANT, False),
+    (rowwise.norm, DType.I16, REQUANT, True),
+    (formula.formula, DType.F16, DType.BF16),
+    (convert.convert, DType.F32, DType.U8, True, 3),
+    *((emit,) for emit in (dma.copy, dma.gather, dma.fill, loop.command_loop)),
+]
+
+
 @pytest.mark.parametrize("triple", ["aarch64-unknown-linux-gnu", "arm64-apple-darwin"])
 def test_the_portable_path_compiles_for_aarch64(triple):
-    portable = isa.PATHS["portable"]._replace(triple=triple)
-    for emit, *choices in [
-        (matrix.multiply, "pairs", False),
-        (staging.stage_panel, DType.I4, "pairs"),
-        (epilogue.finish_rows, REQUANT),
-        (channelwise.window_sums, DType.U8, DType.I8, False),
-        (rowwise.softmax, DType.I16, True, REQUANT, False),
-        (formula.formula, DType.F16, DType.BF16),
-        (convert.convert, DType.F32, DType.U8, True, 3),
-        (lookup.lookup, DType.U8, DType.I16, True),
-        (dma.copy,),
-        (loop.command_loop,),
-    ]:
-        text = jit.assembly(emit, portable, *choices)
+    for emit, *choices in PORTABLE_KERNELS:
+        text = jit.assembly(emit, isa.PATHS["portable"]._replace(triple=triple), *choices)
         assert f"{emit.__name__}:" in text and "x0" in text
+
+
+def test_the_list_for_aarch64_has_every_kernel_that_does_not_need_avx512():
+    sources = "".join(path.read_text() for path in Path(jit.__file__).parents[1].rglob("*.py"))
+    launched = set(re.findall(r"(?<!def )\bkernel\((?:\w+\.)?(\w+)", sources))
+    assert launched - {emit.__name__ for emit, *_ in PORTABLE_KERNELS} == {"depthwise_quads", "finish_panels"}
 
 
 def test_an_unknown_or_missing_path_is_refused(monkeypatch):

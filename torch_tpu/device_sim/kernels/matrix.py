@@ -50,7 +50,7 @@ _SHORTEST_FLUSH = 32  # products; if 32 bits hold fewer, 64-bit sums are quicker
 
 
 class Product(NamedTuple):
-    """Kernels to call, of which the stagers and `finish_panels` may be 0, and then sizes in bytes and places in scratch."""
+    """Kernels to call, each 0 if it is never needed, and then sizes in bytes and places in scratch."""
 
     stage_pixels: Word
     stage_weights: Word
