@@ -229,6 +229,43 @@ def test_device_follows_a_change_to_the_modules(change):
     require_within_a_step(compiled(x), model(x))
 
 
+class TwoMethods(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body, self.head = chain(conv(), qnn.QuantReLU()), nn.Sequential(conv(), qnn.QuantIdentity())
+
+    def features(self, x):
+        return self.body(x)
+
+    def forward(self, x):
+        return self.head(self.features(x))
+
+
+def test_the_method_that_was_compiled_is_the_one_that_runs():
+    model, x = settle(TwoMethods(), IMAGE), torch.randn(4, *IMAGE)
+    features, result = model.features(x), model(x)
+    model.features, model.forward = on_device(model.features), on_device(model.forward)
+    require_within_a_step(model.features(x), features)
+    require_within_a_step(model(x), result)
+    assert [name.partition(".")[0] for name in torch_tpu.explain(model.forward, x).precisions] == ["body", "head"]
+
+
+def test_function_that_calls_an_unconverted_model_says_so():
+    model, x = settle(qnn.QuantIdentity(), (4,)), torch.randn(2, 4)
+    with pytest.warns(UserWarning, match=r"from_brevitas\(model, x\)"):
+        torch.compile(lambda x: model(x) + 1, backend="tpu")(x)
+
+
+@pytest.mark.parametrize("name", ["conv_3_bits", "sigmoid_after_conv", "attention"])
+def test_calibration_leaves_trained_layers_as_they_are(name):
+    model, shape = build(name)
+    x, compiled = torch.randn(4, *shape), on_device(model)
+    before = compiled(x)
+    with torch_tpu.calibrate(compiled):
+        compiled(x / 100)
+    assert torch.equal(compiled(x), before)
+
+
 def test_each_image_size_gets_brevitas_own_scale():
     model, _ = build("adaptive_pool")
     compiled = on_device(model)
