@@ -2,8 +2,8 @@
 
 python -m benchmarks.refine IMAGE_FOLDER [--models NAME ...] [--precisions int8 w4a8]
 
-Calibration and `refine` see only the folder's `calibration` images, and scores are on `evaluation`. With four-bit weights
-the first and last layers stay int8. Each row runs in a new process, so that its peak memory is its own.
+Calibration and `refine` see only the folder's `calibration` images, and scores are on `evaluation`. With four-bit
+weights the first and last layers stay int8. Each row runs in a new process, so its peak memory is its own.
 """
 
 import argparse
@@ -25,8 +25,10 @@ BATCH = 10
 
 
 def timed(function, *args):
-    start = time.perf_counter()
-    return function(*args), time.perf_counter() - start
+    """Seconds on the clock, and of the CPU over all threads."""
+    wall, cpu = time.perf_counter(), time.process_time()
+    function(*args)
+    return time.perf_counter() - wall, time.process_time() - cpu
 
 
 def row(folder, name, precision):
@@ -38,8 +40,8 @@ def row(folder, name, precision):
         predict(compiled, calibration, BATCH)
     plain = torch.compile(model, backend="tpu", options={**options, "calibration": table})
     int8 = torch.compile(model, backend="tpu", options={"calibration": table})
-    _, eager_seconds = timed(predict, model, calibration, BATCH)
-    _, seconds = timed(torch_tpu.refine, compiled, calibration.split(BATCH))
+    _, eager_cpu = timed(predict, model, calibration, BATCH)
+    seconds, cpu = timed(torch_tpu.refine, compiled, calibration.split(BATCH))
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     x, labels = images(folder, "evaluation")
     eager = predict(model, x, BATCH)
@@ -50,7 +52,8 @@ def row(folder, name, precision):
         *(name, precision),
         *(f"{before[key]:{form}} → {after[key]:{form}}" for key, form in changes),
         f"{own_bytes / int8_bytes:.2f}",
-        f"{seconds:.0f} s ({seconds / eager_seconds:.0f}×)",
+        f"{seconds:.0f} s",
+        f"{cpu:.0f} s ({cpu / eager_cpu:.0f}×)",
         f"{peak / 1e9:.1f} GB",
     ]
 
@@ -64,7 +67,7 @@ def main():
     print(f"{cpu_name()}, {torch.get_num_threads()} threads. Arrows go from before refine to after.\n")
     print(
         "| Model | Precision | Top-1 drop | Agreement % | Centred cosine | Weight bytes / int8's "
-        "| Time (× eager on the same images) | Peak memory |\n" + "|---" * 8 + "|"
+        "| Time | CPU time (× eager's on the same images) | Peak memory |\n" + "|---" * 9 + "|"
     )
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
         for name in arguments.models:

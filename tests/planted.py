@@ -20,7 +20,7 @@ def chain(depth=6, width=16):
 
 @torch.no_grad()
 def with_outlier(fault, at=2):
-    """With "weights", one huge weight in each row reads a silent channel. With "output", one channel is 500 times too loud."""
+    """With "weights", a huge weight in each row reads a silent channel. With "output", one channel is far too loud."""
     model = chain()
     before, layer, after = (model[2 * number] for number in (at - 1, at, at + 1))
     if fault == "weights":

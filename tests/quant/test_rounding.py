@@ -24,15 +24,15 @@ def correlated(rows, depth):
 @pytest.mark.parametrize("groups", [1, 2])
 @pytest.mark.parametrize(("stride", "dilation"), [((1, 1), (1, 1)), ((2, 3), (2, 1))])
 def test_patches_times_weights_are_the_convolution(groups, stride, dilation):
-    x, weight = torch.randn(2, 4, 7, 8), torch.randn(6, 4 // groups, 3, 2)
-    expected = functional.conv2d(x, weight, None, stride, (2, 1), dilation, groups).permute(0, 2, 3, 1)
+    x, weight = torch.randint(256, (2, 4, 7, 8), dtype=torch.uint8), torch.randn(6, 4 // groups, 3, 2)
+    expected = functional.conv2d(x - 9.0, weight, None, stride, (2, 1), dilation, groups).permute(0, 2, 3, 1)
     stored, rows = x.permute(0, 2, 3, 1).contiguous().numpy(), weight.permute(0, 2, 3, 1)
     geometry = {"kernel": (3, 2), "stride": stride, "dilation": dilation, "padding": (2, 1), "groups": groups}
     op = Conv(
         weight=Tensor("w", tuple(rows.shape), F32), outputs=(Tensor("y", tuple(expected.shape), F32),), **geometry
     )
-    found = patches(op, stored, np.arange(expected.numel() // 6)) @ rows.reshape(groups, 6 // groups, -1).mT
-    torch.testing.assert_close(found.transpose(0, 1).reshape(expected.shape), expected, rtol=1e-4, atol=1e-4)
+    found = patches(op, stored, np.arange(expected.numel() // 6), 9) @ rows.reshape(groups, 6 // groups, -1).mT
+    torch.testing.assert_close(found.transpose(0, 1).reshape(expected.shape), expected, rtol=1e-4, atol=1e-2)
 
 
 def test_streamed_moments_equal_those_of_all_the_rows(monkeypatch):

@@ -1,7 +1,7 @@
 """Splits each layer's error into what it inherits and what it adds, and follows the added part to the outputs.
 
 Both are done on the float graph. Given the device's values for its inputs, a float node computes the inherited error
-alone, and the rest is the layer's own. Added to the node's true value, that shows what the layer alone does to the outputs.
+alone, and the rest is the layer's own. Added to the node's true value, that shows its effect on the outputs.
 """
 
 import math

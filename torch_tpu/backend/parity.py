@@ -80,8 +80,8 @@ def _proves_nothing(session: Session, call: Call, expected: Any) -> str | None:
 def _advice(session: Session, remedy: Remedy | None, passes: bool) -> str:
     if remedy is None:
         return (
-            "Widening the worst layers does not help. If the error is spread over many, try torch_tpu.search_precision; "
-            "torch_tpu.compare shows each layer."
+            "Widening the worst layers does not help. If the error is spread over many, try "
+            "torch_tpu.search_precision; torch_tpu.compare shows each layer."
         )
     own = {name: kept for name, kept in session.settings.policy.overrides if name not in remedy.overrides}
     cosine, euclidean = min(y.cosine for y in remedy.outputs), min(y.euclidean for y in remedy.outputs)

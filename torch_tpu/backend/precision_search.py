@@ -1,8 +1,8 @@
 """`search_precision`: the cheapest mix of precisions that reaches a goal.
 
-Each precision is first tried on the whole model, which gives every layer's error and cycles at it. Those order the mixes
-from cheapest to most exact; a bisection finds the first that reaches the goal, and the trials that are left narrow its
-layers one by one. Estimates only choose what to try: every mix that is judged has been planned and run.
+Each precision is first tried on the whole model, which gives every layer's error and cycles at it. Those order the
+mixes from cheapest to most exact; a bisection finds the first that reaches the goal, and the trials that are left
+narrow its layers one by one. Estimates only choose what to try: every mix that is judged has been planned and run.
 """
 
 import bisect
@@ -206,7 +206,7 @@ def _failure(trials: _Trials) -> TpuError:
     remedies += ["remove your own overrides, which the search keeps"] if trials.own else []
     what = "a mix" if nearest.mix else f"{nearest.usual} throughout"
     return TpuError(
-        f"No mix of {', '.join(ladder)} reached a {goal.name} of {goal.least} in {len(trials.done)} trials. The best was "
-        f"{nearest.score:.7g}, from {what}. The model is unchanged. "
+        f"No mix of {', '.join(ladder)} reached a {goal.name} of {goal.least} in {len(trials.done)} trials. "
+        f"The best was {nearest.score:.7g}, from {what}. The model is unchanged. "
         f"{', '.join(remedies[:-1])}, or {remedies[-1]}."
     )

@@ -1,4 +1,4 @@
-"""`refine`: walks the float and the quantised model side by side, and rounds each layer's weights on what reaches it."""
+"""`refine`: walks the float and the quantised model side by side, and rounds each layer on the data that reaches it."""
 
 import math
 import tempfile
@@ -25,7 +25,7 @@ from torch_tpu.ir.errors import TpuError
 from torch_tpu.ir.tensors import DType, Tensor
 from torch_tpu.lowering.quantise import quantise
 from torch_tpu.quant.float_graph import FloatGraph
-from torch_tpu.quant.moments import Moments, patches, smoothed
+from torch_tpu.quant.moments import Moments, patches
 from torch_tpu.quant.multipliers import requant
 from torch_tpu.quant.policy import Policy
 from torch_tpu.quant.rounding import round_weights
@@ -33,16 +33,15 @@ from torch_tpu.quant.survey import Survey
 from torch_tpu.quant.table import CalibrationTable
 from torch_tpu.quant.weights import Refinement, WeightCache, folded_rows, recipe_of
 
-K = dict(shortcut=1.0, rows=32768, blur=0.0)
 _ROWS = 32768  # output positions sampled for one layer
 _CHUNK = 2**22  # elements of the patches that are gathered at once
 
 
 def refine(compiled: Any, batches: Any, *, progress: bool | None = None) -> CalibrationTable:
-    """Rounds the weights and corrects the biases of a calibrated model again, so that it matches float on these batches.
+    """Rounds the weights and corrects the biases of a calibrated model again, to match float on these batches.
 
-    A batch is a tensor, a tuple of arguments or a dict of keywords; no labels are needed, and the model's own weights are
-    left alone. The result applies at once. It is kept in the returned table, and in the one that `calibrate` yielded.
+    A batch is a tensor, a tuple of arguments or a dict of keywords; no labels are needed, and the model's own weights
+    are left alone. The result applies at once. It is in the returned table, and in the one that `calibrate` yielded.
     """
     session = session_of(compiled)
     require_calibrated(session, "refine")
@@ -146,34 +145,30 @@ class _Lane:
         _, real, integer, shortcut, _ = layer = self.layers[-1]
         self.truth.advance_to(real.output.name)
         self.actual.advance_to(real.output.name)
-        kind, positions = integer.inputs[0].type, real.output.size // real.output.shape[-1]
         if shortcut and not all(shortcut.tensor.name in walk.values for walk in (self.truth, self.actual)):
             shortcut = None
-        random, chunk = np.random.default_rng(0), max(_CHUNK // (real.groups * real.depth), 64)
+        kind, random = integer.inputs[0].type, np.random.default_rng(0)
+        steps = layer.by_input(kind.scale)
         inputs = zip(self.truth.read(real.inputs[0]), self.actual.read(integer.inputs[0]), strict=True)
-        cut, rank = _middle(real.output.shape), len(real.kernel)
         for batch, (exact, stored) in enumerate(inputs):
-            chosen = np.sort(random.permutation(positions)[: int(np.ceil(share * positions))])
-            given = np.subtract(stored, kind.zero_point, dtype=np.float32)
-            lacking = smoothed(exact / np.asarray(kind.scale, np.float32) - given, rank, K["blur"])
-            given = smoothed(given, rank, K["blur"])
-            missing = shortcut and smoothed(self._missing(shortcut, batch), rank, K["blur"]) / layer.unit
-            for half, part in enumerate(np.split(chosen, [np.searchsorted(chosen, cut)])):
-                for start in range(0, len(part), chunk):
-                    rows = part[start : start + chunk]
-                    seen, errors = patches(real, given, rows), patches(real, lacking, rows) @ weights.mT
-                    if missing is not None:
-                        errors += K["shortcut"] * torch.from_numpy(
-                            missing.reshape(positions, real.groups, -1)[rows]
-                        ).transpose(0, 1)
-                    if not errors.sum().isfinite():
-                        raise TpuError(f"{real.name}: its input holds NaN or infinity. Drop or repair that batch.")
-                    yield (batch + half) % 2, seen, errors
+            added = shortcut and [walk.values[shortcut.tensor.name][batch].read() for walk in (self.truth, self.actual)]
+            for half, rows in _chosen_rows(real, share, random):
+                seen = patches(real, stored, rows, kind.zero_point)
+                errors = patches(real, exact, rows).div_(steps).sub_(seen) @ weights.mT
+                if shortcut and added:
+                    missing = self._missing(shortcut, added, rows) / layer.unit
+                    errors += missing.view(len(rows), real.groups, -1).transpose(0, 1)
+                if not errors.sum().isfinite():
+                    raise TpuError(f"{real.name}: its input holds NaN or infinity. Drop or repair that batch.")
+                yield (batch + half) % 2, seen, errors
 
-    def _missing(self, shortcut: _Shortcut, batch: int) -> np.ndarray:
-        name = shortcut.tensor.name
-        exact, stored = (walk.values[name][batch].read() for walk in (self.truth, self.actual))
-        return (exact - reference.dequantise(stored, self.actual.tensors[name].type)) * shortcut.worth
+    def _missing(self, shortcut: _Shortcut, added: list[np.ndarray], rows: np.ndarray) -> torch.Tensor:
+        """The shortcut's error within its range. That range leaves out, on purpose, values that the sum would clamp."""
+        exact, stored = (x.reshape(-1, x.shape[-1])[rows] for x in added)
+        kind = self.actual.tensors[shortcut.tensor.name].type
+        if not kind.dtype.is_float:
+            exact = exact.clip(*((q - kind.zero_point) * np.float32(kind.scale) for q in (kind.qmin, kind.qmax)))
+        return torch.from_numpy((exact - reference.dequantise(stored, kind)) * shortcut.worth)
 
     def pass_layer(self, refinement: Refinement) -> None:
         layer = self.layers.pop()
@@ -182,9 +177,17 @@ class _Lane:
             self.actual.step(layer.with_weights(refinement))
 
 
-def _middle(shape: tuple[int, ...]) -> int:
-    """The position that halves a batch without cutting a sample. Batches of one sample take turns in the folds."""
-    return shape[0] // 2 * math.prod(shape[1:-1])
+def _chosen_rows(op: ops.Conv, share: float, random: np.random.Generator) -> Iterator[tuple[int, np.ndarray]]:
+    """Some of a batch's output positions, in chunks, each with the half of the batch that it is from.
+
+    The halves share no sample. A batch of one sample is all second half.
+    """
+    shape, chunk = op.output.shape, max(_CHUNK // (op.groups * op.depth), 64)
+    positions, middle = math.prod(shape[:-1]), shape[0] // 2 * math.prod(shape[1:-1])
+    chosen = np.sort(random.permutation(positions)[: math.ceil(share * positions)])
+    for half, rows in enumerate((chosen[chosen < middle], chosen[chosen >= middle])):
+        for start in range(0, len(rows), chunk):
+            yield half, rows[start : start + chunk]
 
 
 def _sharing_constants(op: ops.Op, cache: WeightCache) -> ops.Op:
@@ -273,7 +276,7 @@ def _refined(layer: _Layer, lanes: list[_Lane], rows: np.ndarray, recipe: str, d
     positions = sum(lane.truth.batches * lane.layers[-1].real.output.size for lane in lanes) / len(rows)
     moments = Moments(op.groups, op.depth, weights.shape[1])
     for lane in lanes:
-        for sample in lane.samples(weights, min(K["rows"] / positions, 1)):
+        for sample in lane.samples(weights, min(_ROWS / positions, 1)):
             moments.add(*sample)
     usual = None if layer.means is None else layer.by_input(layer.means / layer.integer.inputs[0].type.scale)
     integers, scales, left = round_weights(weights, moments, math.prod(op.kernel), usual, layer.bits, dyadic)

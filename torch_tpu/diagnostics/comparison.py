@@ -17,8 +17,8 @@ class Layer(Similarity):
     """A layer's output on the device, against float. Figures in dB are signal over error, so lower is worse.
 
     The error is the sum of an `inherited` part, which the float layer would make of the device's inputs, and the part
-    that this layer `added`. `effect_db` is that of the model's worst output if nothing but the added part erred, or None
-    if it was not measured; `share` is this layer's part of all such effects.
+    that this layer `added`. `effect_db` is that of the model's worst output if nothing but the added part erred, or
+    None if it was not measured; `share` is this layer's part of all such effects.
 
     The rest are fractions: of the values that are `clipped`, of the integer range that is `unused`, and of the channels
     that vary in float but are `dead` on the device. `neighbours` are the layers that must be wider for this

@@ -15,8 +15,8 @@ _MAX_ENTRIES = 2**26  # of all the blocks of one group
 _PANEL = 576  # columns of the covariance that one product fills
 
 
-def patches(op: Conv, x: np.ndarray, rows: np.ndarray) -> torch.Tensor:
-    """The inputs that some output positions read, as f32 [groups, rows, depth]."""
+def patches(op: Conv, x: np.ndarray, rows: np.ndarray, zero_point: int = 0) -> torch.Tensor:
+    """The inputs that some output positions read, as f32 [groups, rows, depth], less the zero point."""
     rank = len(op.kernel)
     sizes, positions = x.shape[-rank - 1 : -1], op.output.shape[-rank - 1 : -1]
     sample, *at = np.unravel_index(rows, (math.prod(x.shape[: -rank - 1]), *positions))
@@ -26,18 +26,9 @@ def patches(op: Conv, x: np.ndarray, rows: np.ndarray) -> torch.Tensor:
         place = at[axis][:, None] * op.stride[axis] + taps[axis] * op.dilation[axis] - op.padding[axis]
         index, inside = index * size + place.clip(0, size - 1), inside & (place >= 0) & (place < size)
     read = x.reshape(-1, x.shape[-1]).take(index, 0)
-    read[~inside] = 0
-    return torch.from_numpy(read).view(*index.shape, op.groups, -1).permute(2, 0, 1, 3).flatten(2)
-
-
-def smoothed(x: np.ndarray, rank: int, share: float) -> np.ndarray:
-    """Mixes each value with its neighbours on the `rank` axes before the channels. Every channel keeps its mean."""
-    y = torch.from_numpy(x)
-    for axis in range(-rank - 1, -1) if share else ():
-        flow, y = y.diff(dim=axis), y.clone()
-        y.narrow(axis, 0, flow.shape[axis]).add_(flow, alpha=share)
-        y.narrow(axis, 1, flow.shape[axis]).sub_(flow, alpha=share)
-    return y.numpy()
+    read[~inside] = zero_point
+    grouped = torch.from_numpy(read).view(*index.shape, op.groups, -1).permute(2, 0, 1, 3).flatten(2).float()
+    return grouped.sub_(zero_point) if zero_point else grouped
 
 
 class Moments:

@@ -11,7 +11,10 @@ import torch
 from torch_tpu.quant.moments import Moments
 from torch_tpu.quant.weights import limits_of
 
-K = dict(d0=0.01, d1=0.03, a=2.0, a1=1.0, beta=0.5, sweeps=2, fit=1.0, log=0, gain=1.0)
+_PRIOR_WEIGHT = 2.0  # rows that the prior counts for, for each input
+_DAMPING = 0.01  # of each input's variance, and three times that for each input per row
+_SMOOTHNESS = 0.5  # the extra weight of an error that all of a kernel's taps share, which later pooling cannot cancel
+_SWEEPS = 2  # over all four-bit integers, once they are rounded
 _CLIPS = torch.linspace(1, 0.3, 15)  # fractions of a row's largest weight
 _NEAR_CLIP = (0.9, 1.0, 1.1, 1.25)  # multiples of the scale that nearest rounding likes best, each tried in full
 _PRIOR_ROWS = 16  # that calibration's means count for, beside the rows seen here
@@ -30,7 +33,7 @@ class Rounded(NamedTuple):
 def round_weights(
     weights: torch.Tensor, moments: Moments, taps: int, usual: torch.Tensor | None, bits: int, dyadic: bool
 ) -> Rounded:
-    """`weights` are [groups, outputs, depth]. `usual` is the inputs' mean in calibration, [groups, 1, depth]."""
+    """`weights` are [groups, outputs, depth], in `taps` runs of channels. `usual` is calibration's mean input."""
     covariance = moments.covariance()
     _add_prior(covariance, taps if moments.blocks == 1 else 1, moments.width / moments.count)
     variance = covariance.diagonal(dim1=-2, dim2=-1)
@@ -54,9 +57,7 @@ def _fitted_change(explained: list[torch.Tensor], factor: torch.Tensor) -> torch
     first, second = (torch.linalg.solve_triangular(factor, part.mT, upper=False) for part in explained)
     whole = first + second
     share = (4 * (first * second).sum() / whole.square().sum()).nan_to_num(0).clamp(0, 1)
-    if K["log"]:
-        print(f"{float(share):.2f}", end=" ")
-    return K["fit"] * share * torch.linalg.solve_triangular(factor.mT, whole, upper=True).mT
+    return share * torch.linalg.solve_triangular(factor.mT, whole, upper=True).mT
 
 
 def _add_prior(covariance: torch.Tensor, taps: int, inputs_per_row: float) -> None:
@@ -67,15 +68,12 @@ def _add_prior(covariance: torch.Tensor, taps: int, inputs_per_row: float) -> No
     by_tap = covariance.unflatten(-1, (taps, -1)).unflatten(-3, (taps, -1))
     within = by_tap.diagonal(dim1=-3, dim2=-1)  # [groups, blocks, taps, taps, channels]
     variance = within.diagonal(dim1=-3, dim2=-2).mean(-1).clamp(min=0)[..., None, None, :] + 1 / 12
-    usual = variance.clamp(max=variance.quantile(0.95, -1, keepdim=True)).mean(-1, keepdim=True)
-    shape = (within / (variance + 0.1 * usual)).sum(-1, keepdim=True)
+    typical = variance.clamp(max=variance.quantile(0.95, -1, keepdim=True)).mean(-1, keepdim=True)
+    shape = (within / (variance + 0.1 * typical)).sum(-1, keepdim=True)
     shape /= shape.diagonal(dim1=-3, dim2=-2).mean(-1).clamp(min=1e-6)[..., None, None]
-    prior = 0.3 * variance + 0.7 * usual
-    same = torch.eye(taps).unsqueeze(-1)
-    if taps == 1:
-        within += prior * (K["d0"] + K["a1"] * inputs_per_row)
-    else:
-        within += prior * (K["a"] * inputs_per_row * shape + K["beta"] + (K["d0"] + K["d1"] * inputs_per_row) * same)
+    damping = _DAMPING * (1 + 3 * inputs_per_row) * torch.eye(taps).unsqueeze(-1)
+    likely = _PRIOR_WEIGHT * inputs_per_row * shape + _SMOOTHNESS if taps > 1 else _PRIOR_WEIGHT * inputs_per_row
+    within += (0.3 * variance + 0.7 * typical) * (likely + damping)
 
 
 def _factor(covariance: torch.Tensor) -> torch.Tensor:
@@ -100,7 +98,7 @@ def _round_rows(
     scale = scales.take_along_dim(best, 0)[0]
     integers = integers.unflatten(2, (len(scales), -1)).movedim(2, 0).take_along_dim(best, 0)[0]
     if bits == 4:
-        for _ in range(K["sweeps"]):
+        for _ in range(_SWEEPS):
             integers = _descended(integers, targets / scale, covariance, limits)
     if not dyadic:  # Least squares would shrink each output a little, and that compounds from layer to layer.
         weighted = targets @ covariance

@@ -1,4 +1,4 @@
-"""The calibration table's file: JSON, one tensor to a line. The ranges come first, then statistics and refined weights."""
+"""The calibration table's file: JSON, one tensor to a line. Ranges, then statistics, then refined weights."""
 
 import base64
 import json
