@@ -63,7 +63,8 @@ def _check_run(recipe, model, inputs, compiled, noise, weight_noise):
     for place, (got, want) in enumerate(zip([*results, *call.args], expected, strict=True)):
         assert (got.shape, got.dtype) == (want.shape, want.dtype)
         spread = max(_rms(probe[place] - want) for probe in probes)
-        allowed = 8 * spread + 4 * noise * want.abs().max().item() + 1e-7
+        size = want.abs().max().item() or inputs[0].abs().max().item() / 64  # zeros have no size of their own
+        allowed = 8 * spread + 4 * noise * size + 1e-7
         assert _rms(got - want) <= allowed, f"result {place} is off by {_rms(got - want):.3g}, past {allowed:.3g}"
 
 

@@ -289,7 +289,10 @@ def pad(s):
     mode = s.pick("constant", "constant", "reflect", "replicate", "circular") if s.rank in _SPATIAL else "constant"
     if mode == "constant":
         return f"F.pad({s}, {s.numbers(2 * s.number(1, s.rank), -1, 2)}, value={s.pick(0, 0.7, -3)})"
-    return f"F.pad({s}, {s.numbers(2 * (s.rank - 2), -1, 2)}, {mode!r})"
+    widths = s.numbers(2 * (s.rank - 2), -1, 2)
+    if mode == "circular":  # eager is undefined where it has to wrap round more than a crop left
+        widths = tuple(max(width, 0) for width in widths)
+    return f"F.pad({s}, {widths}, {mode!r})"
 
 
 @op(range(7))
