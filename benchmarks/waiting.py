@@ -69,23 +69,30 @@ def calibrated(model, batches, backend="tpu"):
     return compiled
 
 
+def two_shapes(model, batches, x, elapsed):
+    """The time at the end of a call at the calibration's batch size, and at the end of a later one at batch 1."""
+    model(batches[0])
+    first = elapsed()
+    model(x)
+    return first, elapsed()
+
+
 def our_quantising(images, folder):
     import torch_tpu
 
     (model, batches, x), elapsed = resnet50(images), stopwatch()
     compiled = calibrated(model, batches)
-    compiled(x)
-    seconds = elapsed()
+    times = two_shapes(compiled, batches, x, elapsed)
     torch_tpu.export(compiled, x).save(folder / "resnet50.tpu")
-    return seconds
+    return times
 
 
 def peer_quantising(images, folder):
     from benchmarks import peer
 
     (model, batches, x), form, elapsed = resnet50(images), peer.exact_forms()[0], stopwatch()
-    peer.peers(model, [(batch,) for batch in batches], folder, [form])[form](x)
-    return elapsed()
+    quantised = peer.peers(model, [(batch,) for batch in batches], folder, [form])[form]
+    return two_shapes(quantised, batches, x, elapsed)
 
 
 def our_loading(folder):
@@ -141,8 +148,9 @@ def growth_over_models(backend):
 
 def resnet_rows(options, folder):
     ours, theirs = (in_new_process(f, options.images, folder) for f in (our_quantising, peer_quantising))
-    job = f"ResNet-50: calibrate on {CALIBRATION_IMAGES} images, compile and run"
-    yield job, ours, f"{theirs}: ONNX Runtime's export, quantisation and run"
+    job = f"ResNet-50: calibrate on {CALIBRATION_IMAGES} images, compile and run at batch {BATCH}"
+    yield job, ours[0], f"{theirs[0]}: ONNX Runtime's export, quantisation and run"
+    yield "The same, and then a run at batch 1", ours[1], theirs[1]
     ours, theirs = (in_new_process(f, folder) for f in (our_loading, peer_loading))
     yield "ResNet-50: `load` and first run", ours, f"{theirs}: ONNX Runtime"
 
@@ -172,7 +180,7 @@ def main():
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
     options = parser.parse_args()
     torch.set_num_threads(options.threads)
-    print(f"{cpu_name()}, {options.threads} threads, torch {torch.__version__}\n")
+    print(f"{cpu_name()}, threads {options.threads}, torch {torch.__version__}\n")
     print("| Job | Ours | Peer |\n|---|---|---|")
     with tempfile.TemporaryDirectory() as folder:
         for name in options.only:
