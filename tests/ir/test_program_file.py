@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -70,6 +71,17 @@ def test_commands_of_another_release_are_planned_again(path, version):
     loaded, arrays = load(path), noise(expected.graph)
     assert loaded._executable.commands == expected.commands
     assert np.array_equal(loaded(*arrays), reference.run(expected.graph, arrays)[0])
+
+
+@pytest.mark.parametrize("replanned", [False, True])
+def test_a_version_1_file_still_gives_its_results(tmp_path, replanned):
+    """Never write this file again: it stands for users' files. It holds a CNN, attention and an RNN, for `mcu`."""
+    path = Path(shutil.copy(Path(__file__).with_name("version_1.tpu"), tmp_path))
+    if replanned:
+        rewrite(path, lambda document, arrays: document["plan"].update(version=0))
+    pixels = (np.arange(108) * 37 % 256).astype(np.uint8).reshape(1, 6, 6, 3)
+    result = load(path)(pixels, ids=np.int64([[5, 0, 3]]))
+    assert result["scores"].tolist() == [[-11498, 3468, -3821, -10859, -920, 2353]] and result["best"].tolist() == [1]
 
 
 def test_a_newer_file_says_to_upgrade(path):
