@@ -66,9 +66,10 @@ def tune(
         trials.run(trials.best.method, scheme)
     best, goal, failure = trials.best, _GOAL if min_cosine is None else min_cosine, None
     if min_cosine is not None or best.cosine < goal:
+        batches = [subject.batch_for_tuning(batch.arrays) for batch in trials.batches]
         try:
             with output.working("Mixing precisions"):
-                best = trials.mix(best, goal, precisions, max_trials)
+                best = trials.mix(best, batches, goal, precisions, max_trials)
         except TpuError as error:
             failure = str(error)
     table = path.with_name(f"{path.stem}.table.json")
@@ -111,11 +112,10 @@ class _Trials:
         self._choose(method, scheme)
         return self._measure(method, scheme, dict(self.subject.policy.overrides))
 
-    def mix(self, start: Trial, goal: float, precisions: list[str], max_trials: int) -> Trial:
+    def mix(self, start: Trial, batches: list[Any], goal: float, precisions: list[str], max_trials: int) -> Trial:
         import torch_tpu
 
         self._choose(start.method, start.scheme)
-        batches = [self.subject.batch_for_tuning(batch.arrays) for batch in self.batches]
         overrides = torch_tpu.search_precision(
             self.subject.compiled,
             batches,
