@@ -70,10 +70,11 @@ def on_device(model, calibration=None, **options):
     return compiled
 
 
-def in_runtime(path):
+def in_runtime(path, fused=True):
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
     options.add_session_config_entry("session.x64quantprecision", "1")  # or u8 × s8 saturates on CPUs without VNNI
+    options.add_session_config_entry("session.disable_quant_qdq", "0" if fused else "1")
     session = onnxruntime.InferenceSession(path, options)
     return lambda x: torch.from_numpy(session.run(None, {"x": x.numpy()})[0])
 
@@ -115,6 +116,9 @@ def onnx_qdq(data, weights):
         )
     ours = data.logits(on_device(torch_tpu.from_onnx(path)))
     data.row(f"ResNet-50, QDQ file, u8 × {weights}", ours, "ONNX Runtime", data.logits(in_runtime(path)))
+    if weights == "u8":  # some of its biases fill 32 bits, and the fused convolution wraps around on them
+        unfused = data.logits(in_runtime(path, fused=False))
+        data.row("ResNet-50, QDQ file, u8 × u8", ours, "ONNX Runtime, QDQ fusion off", unfused)
 
 
 RESNETS = {
