@@ -60,6 +60,15 @@ def test_a_loud_channel_moves_into_the_weights(precision):
     assert_device_equals_reference(torch_tpu.export(compiled, x), x)
 
 
+def test_a_slice_that_calibration_never_took_is_equalised_too():
+    model = Model(lambda m, x, last: m.head(m.first(x)[:, -last:]), first=nn.Linear(16, 16), head=nn.Linear(16, 8))
+    model.first.weight.data[0] *= 500
+    model.head.weight.data[:, 0] /= 500
+    x = torch.randn(64, 32, 16)
+    compiled = calibrated(model, x, 0, precision="int8")
+    assert cosine(lambda x: compiled(x, 1), lambda x: model(x, 1), x) > 0.999
+
+
 def test_a_channel_that_hardly_fired_in_calibration_is_not_clipped_later():
     model = nn.Sequential(nn.Linear(32, 32), nn.ReLU(), nn.Linear(32, 8)).eval()
     model[0].weight.data, model[0].bias.data = torch.eye(32), torch.full((32,), -2.0)

@@ -60,4 +60,6 @@ def channel_axis(node: fx.Node) -> int | None:
         target = user.target.op if isinstance(user.target, Fused) else user.target
         if user.kwargs.get("input") is node and target in (aten.convolution.default, aten.linear.default):
             return 1 if target is aten.convolution.default else len(shape_of(node)) - 1
-    return None
+    # A slice that takes everything leaves such a view. At another shape it is a slice, whose channels are these.
+    views = (user for user in node.users if op_of(user) is aten.reshape and shape_of(user) == shape_of(node))
+    return next((axis for view in views if (axis := channel_axis(view)) is not None), None)

@@ -95,13 +95,23 @@ class Survey:
     def channels(self, x: Tensor) -> Channels | None:
         table, key, origin = self.policy.calibration, self.notes.channel_keys.get(x, ""), self.notes.origins.get(x)
         entry = self._found.get(x) if origin and origin.layer.key == key else table and table.entries.get(key)
-        channels = entry.seen.channels if entry else None
+        channels = entry.seen.channels if entry else self._channels_before(x) if key else None
         if channels and len(channels.total) != x.shape[-1]:
             raise TpuError(
                 f"{self.layer(x)}: the table has {len(channels.total)} channels here and the model {x.shape[-1]}, "
                 "so the table comes from another model. Calibrate this one."
             )
         return channels
+
+    def _channels_before(self, x: Tensor) -> Channels | None:
+        """For a slice that calibration never took, such as the last token alone: those of the whole."""
+        while isinstance(op := self.producer.get(x), ops.Strided | ops.Reshape) and keeps_channels(op):
+            x = op.inputs[0]
+            if (entry := self._found.get(x)) and (channels := entry.seen.channels):
+                order = self.notes.origins[x].order
+                fits = order and order[-1] == len(order) - 1 and len(channels.total) == x.shape[-1]
+                return channels if fits else None
+        return None
 
     def _look_up(self, x: Tensor) -> None:
         if entry := self._found.get(x):
