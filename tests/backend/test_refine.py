@@ -262,3 +262,16 @@ def test_it_needs_a_calibrated_integer_model_in_eval_mode():
     model.train()
     with pytest.raises(TpuError, match="train mode"):
         refine(compiled, [x])
+
+
+def test_a_shortcut_that_is_clipped_on_purpose_is_not_made_up_for():
+    model = Model(lambda m, x: m.head((m.a(x) + m.b(x)).relu()), a=mlp(), b=nn.Linear(24, 8), head=nn.Linear(8, 8))
+    with torch.no_grad():
+        model.a[0].weight[0] *= 100
+        model.a[2].weight[:, 0] = -1  # far below zero half of the time, where the ReLU hides it
+    x, unseen = smooth(1024, 24).split(512)
+    compiled = calibrated(model, x, precision="int8")
+    assert max(layer.clipped for layer in torch_tpu.compare(compiled, x).layers) > 0.1
+    before = error(compiled, model, unseen)
+    refine(compiled, [x])
+    assert error(compiled, model, unseen) < 1.1 * before

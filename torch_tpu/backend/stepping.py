@@ -3,7 +3,7 @@
 import itertools
 import weakref
 from collections import Counter, deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -74,9 +74,6 @@ class Walk:
         for port, x in zip(self.ports, arrays, strict=True):
             stored = reference.upload(port, x)
             self.values[port.tensor.name].append(self.stash.hold(np.ascontiguousarray(stored, _held_as(port.tensor))))
-
-    def read(self, x: Tensor) -> Iterator[np.ndarray]:
-        return (held.read() for held in self.values[x.name])
 
     def advance_to(self, name: str) -> None:
         """Runs every op before the one that computes this tensor."""
