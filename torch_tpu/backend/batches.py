@@ -56,7 +56,8 @@ def require_calibrated(session: Session, tool: str) -> None:
 
 def quiet_call(session: Session, arguments: Arguments, tracing: bool = False) -> tuple[Call, Any]:
     """Runs the model on copies of the arguments. Unlike `inspect_call`, it does not read every weight first."""
-    call = Call(session, *copied(arguments), inspecting=True, tracing=tracing)
+    args, kwargs = copied(arguments)
+    call = Call(session, args, kwargs, inspecting=True, tracing=tracing)
     with torch.no_grad():
         return call, session.perform(call)
 

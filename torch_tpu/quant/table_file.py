@@ -65,7 +65,7 @@ def _statistics(seen: Observation) -> dict[str, Any]:
 
 def _refined(refinement: Refinement) -> dict[str, Any]:
     """`data` is the f32 scales, the f32 corrections, and the integers, which at four bits go two to a byte."""
-    integers = refinement.integers.ravel().view(np.uint8)
+    integers: np.ndarray = refinement.integers.ravel().view(np.uint8)
     if refinement.bits == 4:
         pairs = np.append(integers, np.zeros(len(integers) % 2, np.uint8)).reshape(-1, 2)
         integers = pairs[:, 0] & 15 | pairs[:, 1] << 4
