@@ -9,6 +9,7 @@ The peer is ONNX Runtime where it has the same job, and else `backend="eager"`.
 
 import argparse
 import concurrent.futures
+import ctypes
 import gc
 import multiprocessing
 import os
@@ -128,6 +129,8 @@ def growth(step, count):
         for _ in range(steps):
             step()
         gc.collect()
+        if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+            trim(0)  # the free space that glibc keeps swings by tens of megabytes
         sizes.append(psutil.Process().memory_info().rss)
     return sizes[1] - sizes[0]
 
