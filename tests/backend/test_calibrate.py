@@ -102,6 +102,21 @@ def test_a_layer_that_runs_twice_has_a_range_for_each_run():
     assert_near(calibrated(model, x)(x), model(x), 0.03)
 
 
+def test_a_view_has_one_range_before_a_write_and_another_after():
+    def forward(m, x):
+        part = x.clone()[:, :4]
+        before = m.linear(part)
+        return before, m.linear(part.mul_(1000))
+
+    model, x = Model(forward, linear=nn.Linear(4, 4, bias=False)), torch.randn(16, 8)
+    assert_near(calibrated(model, x, precision="int8")(x), model(x), 0.03)
+
+
+def test_an_input_that_is_added_before_a_softmax_is_observed_if_a_layer_reads_it_too():
+    model, x = Model(lambda m, x: (m.linear(x) + x).softmax(1), linear=nn.Linear(8, 8)), torch.randn(16, 8)
+    assert_near(calibrated(model, x)(x), model(x), 0.03)
+
+
 def test_a_function_that_is_passed_another_model_does_not_use_the_first_ones_ranges():
     compiled, x = tpu(lambda model, x: model(x)), torch.randn(8, 4)
     first, second = (nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)).eval() for _ in range(2))

@@ -57,6 +57,12 @@ def test_scales_along_two_axes_stay_apart():
     assert folded(lambda x: x * (rows * columns)) == ["mul"]
 
 
+def test_a_quotient_takes_one_scale_and_not_one_for_each_channel():
+    gains = torch.randn(4, 1, 1)
+    assert folded(lambda x: x / x.exp() * 3) == ["exp", "fused_div"]
+    assert folded(lambda x: x / x.exp() * gains) == ["exp", "div", "fused_alias"]
+
+
 def test_nothing_folds_through_a_clamp():
     model = randomised(nn.Sequential(nn.Conv2d(4, 4, 1), nn.ReLU(), nn.BatchNorm2d(4)))
     assert folded(model, before=[fuse_activations]) == ["fused_convolution", "fused_alias"]

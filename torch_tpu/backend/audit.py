@@ -50,7 +50,7 @@ def _storages(value: Any) -> set[int]:
 
 def eager_code(given: Any, visits: Sequence[Visit], result: Any, held: Sequence[torch.Tensor]) -> list[HostOp]:
     """A note for each place with a tensor that was not `given`, is not `held` by the model, and came from no graph."""
-    known, found, reason = _storages([given, held]), [], None
+    known, found, reason = _storages([given, held]), list[str | None](), None
     for site, _, args, results, _ in visits:
         # Attributes and closures were there before the call, unless an earlier graph has run.
         read = [position for position in site.inputs if reason or site.segment.sources[position].local]

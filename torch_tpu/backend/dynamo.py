@@ -63,7 +63,7 @@ _regions_lock = threading.Lock()
 def _region_for(fn: Any) -> Region:
     """Models with the same layers and weight shapes share a region."""
     root = root_of(fn)
-    key: Hashable = getattr(fn, "__code__", type(fn))
+    key: Any = getattr(fn, "__code__", type(fn))
     if root is not None:
         shapes = (x.shape for x in root.parameters() if not torch.nn.parameter.is_lazy(x))
         key = (*map(type, root.modules()), *shapes)
@@ -244,9 +244,10 @@ def arguments_of(module: fx.GraphModule) -> list[Argument]:
 
 def gradients_of(module: fx.GraphModule) -> tuple[frozenset[int], frozenset[int]]:
     """The places of the results that autograd tracks in eager, and of the arguments that it tracks and may write to."""
+    outputs: Any = module.graph.output_node().args[0]
     results, arguments = (
         [node.meta.get("example_value") if isinstance(node, fx.Node) else None for node in nodes]
-        for nodes in (module.graph.output_node().args[0], module.graph.find_nodes(op="placeholder"))
+        for nodes in (outputs, module.graph.find_nodes(op="placeholder"))
     )
     return (
         frozenset(place for place, y in enumerate(results) if isinstance(y, torch.Tensor) and y.requires_grad),

@@ -28,7 +28,8 @@ def inspect_call(
     if session.collector:
         raise TpuError("The model is being calibrated. Leave the calibrate block first.")
     session.check_weights(args, kwargs)
-    call = Call(session, *copied((tuple(args), dict(kwargs))), inspecting=True, tracing=tracing)
+    own_args, own_kwargs = copied((tuple(args), dict(kwargs)))
+    call = Call(session, own_args, own_kwargs, inspecting=True, tracing=tracing)
     with torch.no_grad():
         return call, session.perform(call)
 
@@ -39,7 +40,7 @@ def device_stages(call: Call) -> list[DeviceStage]:
 
 def precision_of(op: ops.Op) -> str:
     """The precision in which an op computes, as `overrides` spells it."""
-    values = [x.dtype for x in op.inputs if x.dtype is not DType.BOOL] or [op.output.dtype]
+    values: list[DType] = [x.dtype for x in op.inputs if x.dtype is not DType.BOOL] or [op.output.dtype]
     if values[0].is_float:
         return (op.weight.dtype if isinstance(op, ops.Conv) else values[0]).value
     if isinstance(op, ops.Conv) and op.weight.dtype is DType.I4 and values[0] is DType.U8:

@@ -135,7 +135,7 @@ class ModelNames:
         )
         digest = hashlib.sha256()
         for _, x in weights:
-            digest.update(x.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy())
+            digest.update(x.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
         return digest.hexdigest()[:16] if weights else ""
 
 

@@ -1,7 +1,7 @@
 """Keeps the float graph functional when the traced code writes through views."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -35,6 +35,8 @@ class Alias(NamedTuple):
         for view in self.views:
             node = add_call(node.graph, view.target, {**view.kwargs, "self": node}, **view.meta)
             node.meta["constant"] = self.storage.node.meta["constant"]
+            if layer := view.meta.get("layer"):  # its values are new, and so is its range
+                node.meta["layer"] = replace(layer, key=f"{layer.key.partition('@')[0]}@{self.storage.writes}")
             views.append(node)
         return Alias(self.storage, tuple(views), self.storage.writes)
 

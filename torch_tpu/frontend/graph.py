@@ -153,7 +153,7 @@ def extract(inputs: Sequence[fx.Node], nodes: Iterable[fx.Node], outputs: Sequen
             copies[node] = graph.node_copy(node, copy)
             if "body" in node.meta:
                 copies[node].meta["body"] = body = duplicate(node.meta["body"])
-                copies[node].update_kwarg("body", Body(body))
+                copies[node].update_kwarg("body", Body(body))  # type: ignore[arg-type]
         return copies[node]
 
     for node in nodes:

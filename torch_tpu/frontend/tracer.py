@@ -101,7 +101,7 @@ class Tracer(TorchDispatchMode):
 
     def trace(self, function: Callable[..., Any], args: Sequence[Any], weights: Mapping[int, str]) -> Trace:
         """`weights` names the arguments that are constants. No argument changes, and no random number is used up."""
-        self._weights, positions = weights, []
+        self._weights, positions = weights, list[int]()
         self._args = [x.detach() if isinstance(x, torch.Tensor) else x for x in args]
         for position, x in enumerate(self._args):
             if not isinstance(x, torch.Tensor):
@@ -229,7 +229,7 @@ class Tracer(TorchDispatchMode):
     def _adopt(self, result: torch.Tensor, node: fx.Node, source: Any) -> None:
         if not result.numel():
             self._own(result, _described(add_constant(self.graph, widened(result)), result, constant=True))
-        elif isinstance(source, torch.Tensor) and torch._C._is_alias_of(result, source):
+        elif isinstance(source, torch.Tensor) and torch._C._is_alias_of(result, source):  # type: ignore[attr-defined]
             alias = self._aliases[source]
             self._aliases[result] = alias._replace(views=(*alias.views, node))
         else:
@@ -291,9 +291,7 @@ class Tracer(TorchDispatchMode):
             body = inner.graph
             body.output_node().args = (outputs_of(body)[: len(inner.results)],)
             arguments = {"states": list(states), "sequences": list(sequences), "body": Body(body), "reverse": reverse}
-            results = composites.scan(
-                **{**arguments, "states": examples[: len(states)], "sequences": [*map(widened, sequences)]}
-            )  # type: ignore[arg-type]
+            results = composites.scan(examples[: len(states)], [*map(widened, sequences)], Body(body), reverse)
             return self._bind([y.to(sequences[0]) for y in results], composites.scan, arguments)
 
     @contextmanager

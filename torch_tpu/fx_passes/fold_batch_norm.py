@@ -51,6 +51,8 @@ def _folded_weights(affine: Affine) -> dict[str, torch.Tensor] | None:
 def _merged(fused: Fused, affine: Affine) -> Fused | None:
     if fused.clamps:
         return None
+    if fused.op is aten.div.Tensor and len(affine.scale) > 1:
+        return None  # lowering may have to store the quotient first, and only calibration can bound that
     if fused.scale is None or fused.shift is None:
         return replace(fused, scale=affine.scale, shift=affine.shift, axis=affine.axis)
     if min(len(fused.scale), len(affine.scale)) > 1 and fused.axis != affine.axis:

@@ -33,14 +33,17 @@ class Observe:
 def insert_observers(graph: fx.Graph, record: Record) -> None:
     for part in with_bodies(graph):
         for node in [node for node in part.nodes if is_observed(node)]:
-            observe = Observe(record, layer_of(node), channel_axis(node), part is graph and node.op == "placeholder")
+            is_input = part is graph and node.op == "placeholder" and not node.meta.get("mask")
+            observe = Observe(record, layer_of(node), channel_axis(node), is_input)
             with part.inserting_after(node):
                 observer = add_call(part, observe, {"x": node}, **node.meta)
             node.replace_all_uses_with(observer, delete_user_cb=lambda user, observer=observer: user is not observer)  # type: ignore[misc]
 
 
 def is_observed(node: fx.Node) -> bool:
-    if not is_f32(node) or node.op == "get_attr" or not node.users or node.meta.get("mask"):
+    if not is_f32(node) or node.op == "get_attr" or not node.users:
+        return False
+    if node.meta.get("mask") and all(user.meta.get("exact") for user in node.users):
         return False
     return op_of(node) not in _SAME_VALUES or channel_axis(node) is not None
 

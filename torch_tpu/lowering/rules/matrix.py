@@ -92,7 +92,7 @@ def _transposed(
 
     def layout(w: np.ndarray) -> np.ndarray:
         spread = np.zeros((*w.shape[:2], *(t * s for t, s in zip(taps, stride, strict=True))), w.dtype)
-        spread[(..., *(slice(0, k * d, d) for k, d in zip(w.shape[2:], dilation, strict=True)))] = w
+        spread[:, :, *(slice(0, k * d, d) for k, d in zip(w.shape[2:], dilation, strict=True))] = w
         split = spread.reshape(groups, -1, width, *(n for pair in zip(taps, stride, strict=True) for n in pair))
         tap_axes, phase_axes = range(3, 3 + 2 * count, 2), range(4, 4 + 2 * count, 2)
         return (

@@ -29,7 +29,8 @@ def _weighted_taps(probe: Probe, size: int, count: int) -> tuple[np.ndarray, np.
     used = np.abs(weights) > 1e-9
     indices = np.rint(moments / np.where(used, weights, 1)).astype(np.int64)
     best = np.argsort(~used, axis=1, kind="stable")[:, : used.sum(1).max()]
-    used, indices, weights = (np.take_along_axis(array, best, 1) for array in (used, indices, weights))
+    used, indices = np.take_along_axis(used, best, 1), np.take_along_axis(indices, best, 1)
+    weights = np.take_along_axis(weights, best, 1)
     return np.where(used, indices, indices[:, :1]), np.where(used, weights, 0)
 
 
