@@ -63,8 +63,9 @@ def _check_run(recipe, model, inputs, compiled, noise, weight_noise):
     for place, (got, want) in enumerate(zip([*results, *call.args], expected, strict=True)):
         assert (got.shape, got.dtype) == (want.shape, want.dtype)
         spread = max(_rms(probe[place] - want) for probe in probes)
-        size = want.abs().max().item() or inputs[0].abs().max().item() / 64  # zeros have no size of their own
-        allowed = 8 * spread + 4 * noise * size + 1e-7
+        # Zeros have no size of their own, and a bias correction moves even those whose window is all padding.
+        step = noise * want.abs().max().item() or weight_noise * inputs[0].abs().max().item() / 64
+        allowed = 8 * spread + 4 * step + 1e-7
         assert _rms(got - want) <= allowed, f"result {place} is off by {_rms(got - want):.3g}, past {allowed:.3g}"
 
 
