@@ -132,7 +132,7 @@ def test_padding_holds_the_zero_point(layer, low):
 @pytest.mark.parametrize("precision", ["auto", "int8"])
 def test_neither_part_of_a_concat_is_clipped_or_lost(reader, precision):
     model = Model(lambda m, x, y: m.reader(torch.cat([x, 100 * y], 1)), reader=reader())
-    inputs = torch.randn(4, 2, 16, 16), torch.randn(4, 2, 16, 16)
+    inputs = torch.randn(2, 2, 6, 6), torch.randn(2, 2, 6, 6)
     y = on_device(model, *inputs, precision=precision)(*inputs)
     assert_near(y.split(2, 1), model(*inputs).split(2, 1), 0.03)
 

@@ -295,8 +295,16 @@ def test_loader_workers_forked_after_the_kernels_ran_may_call_the_model():
         torch.set_num_threads(threads)
 
 
+@pytest.fixture
+def ctrl_c():
+    """A shell starts background jobs with SIGINT ignored."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
 @pytest.mark.parametrize("stage", ["simplify", "compile_graph", "run_captured"])
-def test_a_model_works_after_an_interrupt_at_any_stage(stage, monkeypatch):
+def test_a_model_works_after_an_interrupt_at_any_stage(stage, monkeypatch, ctrl_c):
     model, x = nn.Sequential(nn.ReLU(inplace=True), nn.Linear(4, 4)).eval(), torch.randn(4, 4)
     compiled, kept = calibrated(model, x), x.clone()
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
@@ -307,14 +315,14 @@ def test_a_model_works_after_an_interrupt_at_any_stage(stage, monkeypatch):
     assert torch.equal(compiled(x), calibrated(model, kept)(kept))
 
 
-def test_ctrl_c_stops_a_run_of_calls_and_the_next_is_right():
+def test_ctrl_c_stops_a_run_of_calls_and_the_next_is_right(ctrl_c):
     x = torch.randn(8, 3, 32, 32)
     compiled = calibrated(small_cnn(32), x)
     expected = compiled(x)
     for delay in (0.002, 0.005, 0.011):
         with pytest.raises(KeyboardInterrupt):
             threading.Timer(delay, os.kill, (os.getpid(), signal.SIGINT)).start()
-            while True:
+            for _ in range(100_000):
                 compiled(x)
         assert torch.equal(compiled(x), expected)
 

@@ -240,7 +240,7 @@ class Assignment:
         elif seen.histogram:
             spare = signal_to_noise(seen.histogram, low, high) - LEAST_SNR
         auto = self.policy.precision == "auto" and self.policy.override(survey.layer(x)) is None
-        collapses = not kind.per_channel and self._check_parts(x) > SHARED_RATIO * (1 if auto else 2)
+        collapses = self._check_parts(x) > SHARED_RATIO * (1 if auto else 2)
         return self._fine_for_weights(x, shared) if self.has_fine and (collapses or (auto and spare < 0)) else kind
 
     def _fine_for_weights(self, x: Tensor, shared: bool) -> TensorType:
