@@ -1,6 +1,6 @@
 """What `refine` gains on the ResNets, at int8 and with four-bit weights, and the time and memory that it takes.
 
-python -m benchmarks.refine IMAGE_FOLDER [--models NAME ...] [--precisions int8 w4a8]
+python -m benchmarks.refine IMAGE_FOLDER [--models NAME ...] [--precisions int8 w4a8] [--mirror]
 
 Calibration and `refine` see only the folder's `calibration` images, and scores are on `evaluation`. With four-bit
 weights the first and last layers stay int8. Each row runs in a new process, so its peak memory is its own.
@@ -31,7 +31,7 @@ def timed(function, *args):
     return time.perf_counter() - wall, time.process_time() - cpu
 
 
-def row(folder, name, precision):
+def row(folder, name, precision, mirror):
     model = timm.create_model(f"hf_hub:{name}", pretrained=True).eval()
     ends = (model.pretrained_cfg["first_conv"], model.pretrained_cfg["classifier"])
     options = {"precision": "w4a8", "overrides": dict.fromkeys(ends, "int8")} if precision == "w4a8" else {}
@@ -40,6 +40,7 @@ def row(folder, name, precision):
         predict(compiled, calibration, BATCH)
     plain = torch.compile(model, backend="tpu", options={**options, "calibration": table})
     int8 = torch.compile(model, backend="tpu", options={"calibration": table})
+    calibration = torch.cat([calibration, calibration.flip(-1)]) if mirror else calibration
     _, eager_cpu = timed(predict, model, calibration, BATCH)
     seconds, cpu = timed(torch_tpu.refine, compiled, calibration.split(BATCH))
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
@@ -63,6 +64,7 @@ def main():
     parser.add_argument("folder")
     parser.add_argument("--models", nargs="+", default=MODELS)
     parser.add_argument("--precisions", nargs="+", choices=("int8", "w4a8"), default=("int8", "w4a8"))
+    parser.add_argument("--mirror", action="store_true", help="refine on the images' mirror images too")
     arguments = parser.parse_args()
     print(f"{cpu_name()}, {torch.get_num_threads()} threads. Arrows go from before refine to after.\n")
     print(
@@ -72,7 +74,8 @@ def main():
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
         for name in arguments.models:
             for precision in arguments.precisions:
-                print(f"| {' | '.join(pool.submit(row, arguments.folder, name, precision).result())} |", flush=True)
+                cells = pool.submit(row, arguments.folder, name, precision, arguments.mirror).result()
+                print(f"| {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":
