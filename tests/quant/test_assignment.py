@@ -66,7 +66,8 @@ def test_a_slice_that_calibration_never_took_is_equalised_too():
     model.head.weight.data[:, 0] /= 500
     x = torch.randn(64, 32, 16)
     compiled = calibrated(model, x, 0, precision="int8")
-    assert cosine(lambda x: compiled(x, 1), lambda x: model(x, 1), x) > 0.999
+    for tokens in (32, 1):
+        assert cosine(lambda x: compiled(x, 1), lambda x: model(x, 1), x[:, :tokens]) > 0.999
 
 
 def test_a_channel_that_hardly_fired_in_calibration_is_not_clipped_later():

@@ -105,13 +105,12 @@ class Survey:
 
     def _channels_before(self, x: Tensor) -> Channels | None:
         """For a slice that calibration never took, such as the last token alone: those of the whole."""
-        while isinstance(op := self.producer.get(x), ops.Strided | ops.Reshape) and keeps_channels(op):
+        while not ((entry := self._found.get(x)) and (channels := entry.seen.channels)):
+            if not isinstance(op := self.producer.get(x), ops.Strided | ops.Reshape) or not keeps_channels(op):
+                return None
             x = op.inputs[0]
-            if (entry := self._found.get(x)) and (channels := entry.seen.channels):
-                order = self.notes.origins[x].order
-                fits = order and order[-1] == len(order) - 1 and len(channels.total) == x.shape[-1]
-                return channels if fits else None
-        return None
+        order = self.notes.origins[x].order
+        return channels if order and order[-1] == len(order) - 1 and len(channels.total) == x.shape[-1] else None
 
     def _look_up(self, x: Tensor) -> None:
         if entry := self._found.get(x):
