@@ -79,6 +79,11 @@ def test_a_channel_that_hardly_fired_in_calibration_is_not_clipped_later():
     assert cosine(calibrated(model, x), model, later) > 0.999
 
 
+def test_a_convolution_that_sees_only_padding_gets_no_bias_correction():
+    model, x = nn.Conv1d(3, 4, 2, padding=1, dilation=2, bias=False).eval(), torch.randn(64, 3, 1) - 2
+    assert not calibrated(model, x)(x).any()
+
+
 def test_auto_widens_only_the_tensor_that_eight_bits_would_ruin():
     """A few rows are a thousand times louder than the rest, which no factor for each channel can mend."""
 

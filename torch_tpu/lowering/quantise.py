@@ -62,6 +62,19 @@ def _integer_port(port: Port) -> Port:
     return replace(port, dtype=port.tensor.dtype.numpy.name) if port.is_float else port
 
 
+def _reads_input(op: ops.Conv) -> bool:
+    """Whether any tap lands on the input. If all land on padding, rounding the weights shifts no mean."""
+    spatial = slice(-1 - len(op.kernel), -1)
+    sizes = op.inputs[0].shape[spatial], op.output.shape[spatial]
+    for size, outputs, taps, stride, gap, pad in zip(
+        *sizes, op.kernel, op.stride, op.dilation, op.padding, strict=True
+    ):
+        starts = (tap * gap - pad for tap in range(taps))
+        if not any(start < size and start + (outputs - 1) * stride >= 0 for start in starts):
+            return False
+    return True
+
+
 class _Rewriter:
     def __init__(self, survey: Survey, assignment: Assignment, cache: WeightCache) -> None:
         self.survey, self.types, self.cache = survey, assignment, cache
@@ -366,7 +379,10 @@ class _Rewriter:
                 op.weight, ("trained", x.scale), lambda w: trained_weight(w, steps, packs, input_scales)
             )
         channels = survey.channels(op.inputs[0])
-        bits, means = 4 if survey.precision[op] == "w4a8" else 8, channels.mean if channels else None
+        bits, means = (
+            4 if survey.precision[op] == "w4a8" else 8,
+            channels.mean if channels and _reads_input(op) else None,
+        )
         table = survey.policy.calibration
         refined = table.refinements.get(survey.layer(op.output).key) if table else None
 
