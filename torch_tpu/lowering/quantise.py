@@ -42,7 +42,7 @@ def quantise(
 ) -> Quantised:
     survey = Survey(source, policy)
     refuse_hopeless_layers(survey)
-    rewriter = _Rewriter(survey, Assignment(source.graph, survey, integer_outputs), cache or WeightCache())
+    rewriter = _Rewriter(survey, Assignment(survey, integer_outputs), cache or WeightCache())
     inputs = [rewriter.port_type(port.tensor) for port in source.graph.inputs]
     graph = rewriter.graph(source.graph, inputs, lambda _, y: rewriter.exported(y))
     if integer_outputs:
@@ -379,16 +379,12 @@ class _Rewriter:
                 op.weight, ("trained", x.scale), lambda w: trained_weight(w, steps, packs, input_scales)
             )
         channels = survey.channels(op.inputs[0])
-        bits, means = (
-            4 if survey.precision[op] == "w4a8" else 8,
-            channels.mean if channels and _reads_input(op) else None,
-        )
+        bits = 4 if survey.precision[op] == "w4a8" else 8
+        means = channels.mean if channels and _reads_input(op) else None
         table = survey.policy.calibration
         refined = table.refinements.get(survey.layer(op.output).key) if table else None
 
         def make(weight: Tensor) -> IntegerWeight:
-            if not np.isfinite(weight.data).all():  # type: ignore[arg-type]
-                raise RatioError
             return quantise_weight(weight, op.groups, bits, self.types.dyadic, input_scales, means, refined)
 
         recipe = bits, x.scale if x.per_channel else None, None if means is None else means.tobytes(), refined

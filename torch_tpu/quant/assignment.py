@@ -10,7 +10,7 @@ import numpy as np
 from torch_tpu.ir import ops
 from torch_tpu.ir.epilogue import Affine
 from torch_tpu.ir.errors import TpuError
-from torch_tpu.ir.graph import Graph, Scan
+from torch_tpu.ir.graph import Scan
 from torch_tpu.ir.tensors import F32, DType, Tensor, TensorType
 from torch_tpu.quant import equalise
 from torch_tpu.quant.bounds import float_inputs, interval_of, passes_values, unclamped, unsaturated
@@ -50,12 +50,12 @@ _EXACT_NEEDS = {Need.UNROUNDED, Need.OUTPUT, *_FLOAT_NEEDS}
 
 
 class Assignment:
-    def __init__(self, graph: Graph, survey: Survey, integer_outputs: bool = False) -> None:
+    def __init__(self, survey: Survey, integer_outputs: bool = False) -> None:
         self.survey, self.policy = survey, survey.policy
         self.dyadic = self.policy.scheme == "power_of_two"
         self.has_fine = "int16" in self.policy.target.precisions
         self.needs: dict[Tensor, set[Need]] = defaultdict(set)
-        self.exported = {port.tensor for port in graph.outputs}
+        self.exported = set(survey.exported)  # scan bodies add their outputs
         self.forced: dict[Tensor, TensorType] = {}
         self._chosen: dict[Tensor, TensorType] = {}
         self._narrow: dict[Tensor, TensorType] = {}
