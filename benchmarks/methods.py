@@ -14,7 +14,7 @@ import torch
 import torch_tpu
 from benchmarks.datasets import images, predict, scores
 from benchmarks.refine import MODELS
-from torch_tpu.quant.ranges import METHODS
+from torch_tpu.quant.calibration.ranges import METHODS
 from torch_tpu.quant.scales import SCHEMES
 
 OTHERS = ({}, {"equalise": False}, {"precision": "w4a8"}, {"precision": "int16"}, {"precision": "bf16"})

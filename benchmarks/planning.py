@@ -21,9 +21,9 @@ from benchmarks.timing import cpu_name
 from torch_tpu.device_sim import reference
 from torch_tpu.device_sim.device import Device
 from torch_tpu.device_sim.timeline import timeline
-from torch_tpu.ir import program_file
-from torch_tpu.ir.command_words import encode_commands
 from torch_tpu.ir.executable import OBJECTIVES
+from torch_tpu.ir.formats import program_file
+from torch_tpu.ir.formats.command_words import encode_commands
 from torch_tpu.ir.graph import Graph
 from torch_tpu.ir.target import Target
 from torch_tpu.lowering.planning.pipeline import plan, plan_by_layer

@@ -11,12 +11,12 @@ import torch_tpu
 from tests.harness import clones, tpu, without_dynamo
 from tests.torch_graphs import HOST_OPS, new_scope
 from torch_tpu import Target, TpuError
-from torch_tpu.backend.inspection import inspect_call
-from torch_tpu.backend.pipeline import DeviceStage
 from torch_tpu.backend.session import session_of
+from torch_tpu.compiler.pipeline import DeviceStage
 from torch_tpu.device_sim import reference
 from torch_tpu.ir import ops
 from torch_tpu.ir.epilogue import ROUNDINGS
+from torch_tpu.tools.inspection import inspect_call
 
 # The refusals that a valid model may meet. Each names the layer and a remedy.
 REFUSALS = ("for its smallest tile", "inputs cancel", "one integer scale", "differ too much in size")

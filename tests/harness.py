@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 import torch_tpu
 from torch_tpu.backend import entry
 from torch_tpu.backend.dynamo import Compilation, Region
-from torch_tpu.backend.options import parse_options
+from torch_tpu.compiler.options import parse_options
 from torch_tpu.device_sim import reference
 from torch_tpu.device_sim.device import Device
 

@@ -8,7 +8,7 @@ from torch._higher_order_ops.scan import scan
 import torch_tpu
 from benchmarks.sequence_models import MambaBlock
 from tests.harness import Model, assert_near, calibrated, check, kinds, randomised
-from torch_tpu.ir.command_words import encode_commands
+from torch_tpu.ir.formats.command_words import encode_commands
 
 LAYERS = {
     "lstm": lambda: nn.LSTM(6, 12),

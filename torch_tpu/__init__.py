@@ -8,36 +8,36 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from torch_tpu import testing
-    from torch_tpu.backend.calibration import calibrate
-    from torch_tpu.backend.comparison import compare
-    from torch_tpu.backend.export import export
-    from torch_tpu.backend.inspection import Coverage, explain
-    from torch_tpu.backend.precision_search import search_precision
-    from torch_tpu.backend.refinement import refine
     from torch_tpu.diagnostics.comparison import Comparison
-    from torch_tpu.frontend.brevitas_import import from_brevitas
-    from torch_tpu.frontend.onnx_import import from_onnx
+    from torch_tpu.importers.brevitas import from_brevitas
+    from torch_tpu.importers.onnx import from_onnx
     from torch_tpu.ir.errors import TpuError
     from torch_tpu.ir.target import Target
     from torch_tpu.program import Program, load
-    from torch_tpu.quant.table import CalibrationTable
+    from torch_tpu.quant.calibration.table import CalibrationTable
+    from torch_tpu.tools.calibration import calibrate
+    from torch_tpu.tools.comparison import compare
+    from torch_tpu.tools.export import export
+    from torch_tpu.tools.inspection import Coverage, explain
+    from torch_tpu.tools.tuning.precision_search import search_precision
+    from torch_tpu.tools.tuning.refinement import refine
 
 _HOMES = {
-    "CalibrationTable": "quant.table",
+    "CalibrationTable": "quant.calibration.table",
     "Comparison": "diagnostics.comparison",
-    "Coverage": "backend.inspection",
+    "Coverage": "tools.inspection",
     "Program": "program",
     "Target": "ir.target",
     "TpuError": "ir.errors",
-    "calibrate": "backend.calibration",
-    "compare": "backend.comparison",
-    "explain": "backend.inspection",
-    "export": "backend.export",
-    "from_brevitas": "frontend.brevitas_import",
-    "from_onnx": "frontend.onnx_import",
+    "calibrate": "tools.calibration",
+    "compare": "tools.comparison",
+    "explain": "tools.inspection",
+    "export": "tools.export",
+    "from_brevitas": "importers.brevitas",
+    "from_onnx": "importers.onnx",
     "load": "program",
-    "refine": "backend.refinement",
-    "search_precision": "backend.precision_search",
+    "refine": "tools.tuning.refinement",
+    "search_precision": "tools.tuning.precision_search",
 }
 
 __all__ = [

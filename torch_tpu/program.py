@@ -19,7 +19,7 @@ from torch_tpu.ir.tensors import DType
 
 if TYPE_CHECKING:
     from torch_tpu.device_sim.device import Device
-    from torch_tpu.exporters.c_source import Footprint
+    from torch_tpu.exporters.c.source import Footprint
 
 
 class PortInfo(NamedTuple):
@@ -99,7 +99,7 @@ class Program:
 
     def save(self, path: PathLike) -> None:
         """Writes one self-contained file, which `torch_tpu.load` reads."""
-        from torch_tpu.ir import program_file
+        from torch_tpu.ir.formats import program_file
 
         program_file.write(path, self._executable, self._input_spec, self._output_spec)
 
@@ -116,7 +116,7 @@ class Program:
 
     def to_onnx(self, path: PathLike) -> Path:
         """Writes the program as an ONNX model in quantise/dequantise form."""
-        from torch_tpu.exporters.onnx_qdq import write_onnx
+        from torch_tpu.exporters.onnx.qdq import write_onnx
 
         write_onnx(path, self._executable.graph)
         return Path(path)
@@ -126,12 +126,12 @@ class Program:
 
         Further arguments are the inputs for its self-test, as in a call. Without them it uses seeded noise.
         """
-        from torch_tpu.exporters.c_source import write_c
+        from torch_tpu.exporters.c.source import write_c
 
         return write_c(folder, self._executable, self._bind(args, kwargs)[0] if args or kwargs else None)
 
     def __str__(self) -> str:
-        from torch_tpu.ir.text import program_text
+        from torch_tpu.ir.formats.text import program_text
 
         return program_text(self._executable)
 
@@ -149,7 +149,7 @@ class Program:
 def load(path: PathLike) -> Program:
     """Reads and verifies a file that `Program.save` wrote. Commands from another release are planned again."""
     from torch_tpu.device_sim import hazards
-    from torch_tpu.ir import program_file
+    from torch_tpu.ir.formats import program_file
 
     saved = program_file.read(path)
     with program_file.blaming(path):

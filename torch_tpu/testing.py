@@ -20,7 +20,7 @@ def assert_parity(
     if the model is uncalibrated and no precision was named, since float would pass for int8. A failure names the layer
     most to blame, with `overrides` that were tried and helped; its `.comparison` has the rest.
     """
-    from torch_tpu.backend.parity import check_parity  # not at the top, so that importing this does not import torch
+    from torch_tpu.tools.parity import check_parity  # not at the top, so that importing this does not import torch
 
     __tracebackhide__ = True
     for name, floor in (("min_cosine", min_cosine), ("min_euclidean", min_euclidean)):

@@ -7,7 +7,7 @@ from torch import nn
 import torch_tpu
 from tests.harness import Model, calibrated, small_cnn, tpu
 from torch_tpu import Target, TpuError
-from torch_tpu.backend import segment
+from torch_tpu.backend import dynamo_graph
 from torch_tpu.frontend import tracer
 
 
@@ -142,7 +142,7 @@ def test_a_tensor_past_the_limit_is_refused_after_smaller_ones_of_other_sizes():
 
 
 @pytest.mark.parametrize(
-    ("module", "model"), [(segment, nn.Sequential(*[nn.Tanh()] * 30)), (tracer, Model(lambda m, x: x.unbind()))]
+    ("module", "model"), [(dynamo_graph, nn.Sequential(*[nn.Tanh()] * 30)), (tracer, Model(lambda m, x: x.unbind()))]
 )
 def test_a_graph_past_the_limit_is_refused(module, model, monkeypatch):
     monkeypatch.setattr(module, "MAX_OPS", 20)

@@ -13,7 +13,7 @@ from torch.nn import functional as F
 import torch_tpu
 from tests.harness import Model, assert_near, calibrated, on_device, small_cnn, tpu
 from torch_tpu import TpuError
-from torch_tpu.backend import site
+from torch_tpu.backend import shape_cache
 from torch_tpu.backend.session import session_of
 
 pytestmark = pytest.mark.filterwarnings("error:torch_tpu")
@@ -92,7 +92,7 @@ def test_an_attribute_that_changes_between_calls_is_followed():
 
 
 def test_one_calibration_serves_a_short_batch_and_any_number_of_sizes(monkeypatch):
-    monkeypatch.setattr(site, "MAX_VARIANTS", 4)
+    monkeypatch.setattr(shape_cache, "MAX_VARIANTS", 4)
     model = small_cnn()
     compiled = calibrated(model, torch.randn(256, 3, 3, 3), fallback="error")
     for batch, size in (*((3, size) for size in range(4, 16)), (1, 8), (8, 12), (3, 4)):

@@ -2,8 +2,8 @@
 
 import pytest
 
-from torch_tpu.backend.config_file import read_config, write_config
-from torch_tpu.backend.options import parse_options
+from torch_tpu.compiler.config_file import read_config, write_config
+from torch_tpu.compiler.options import parse_options
 from torch_tpu.ir.errors import TpuError
 
 OPTIONS = {"scheme": "symmetric", "equalise": False, "overrides": {'b"\\\n层\x7f😀.*': "bf16", "a": "int16"}}

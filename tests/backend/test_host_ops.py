@@ -11,7 +11,7 @@ from torch.nn import functional as F
 import torch_tpu
 from tests.harness import Model, assert_near, calibrated, on_device, tpu
 from torch_tpu import TpuError
-from torch_tpu.backend import pipeline
+from torch_tpu.compiler import pipeline
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch_tpu. running on the host")
 

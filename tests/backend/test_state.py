@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader
 
 import torch_tpu
 from tests.harness import Model, assert_near, calibrated, on_device, small_cnn, tpu
-from torch_tpu.backend import session, watch
+from torch_tpu.backend import session, weight_changes
 from torch_tpu.backend.session import session_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch_tpu. the weights have changed", "error:torch_tpu. running")
@@ -153,7 +153,7 @@ def test_changed_weights_warn_once_for_each_calibration():
 
 
 def test_a_large_weight_is_sampled_on_each_call_and_read_whole_by_the_tools(monkeypatch):
-    monkeypatch.setattr(watch, "WHOLE_BYTES", 0)
+    monkeypatch.setattr(weight_changes, "WHOLE_BYTES", 0)
     model, x = nn.Linear(64, 64).eval(), torch.randn(2, 64)
     compiled = tpu(model)
     compiled(x)

@@ -14,7 +14,7 @@ from typer.testing import CliRunner
 
 import torch_tpu
 from tests.cli.nets import Net
-from tests.frontend.onnx_models import export
+from tests.importers.onnx_models import export
 from torch_tpu.cli.main import app
 
 

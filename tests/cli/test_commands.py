@@ -12,8 +12,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import torch_tpu
 from tests.exporters.c_build import needs_gcc, run
-from tests.frontend.onnx_models import node, save
 from tests.harness import assert_near
+from tests.importers.onnx_models import node, save
 
 NORMALISED = "--mean 0.5 --std 0.25"
 

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 import torch
 
-from tests.frontend.onnx_models import quantise
-from torch_tpu.backend import pipeline
+from tests.importers.onnx_models import quantise
+from torch_tpu.compiler import pipeline
 from torch_tpu.device_sim import reference
-from torch_tpu.frontend.graph import layer_of
+from torch_tpu.fx_ir.graph import layer_of
 
 
 def divergence(cli, source):

@@ -11,7 +11,7 @@ import pytest
 import typer
 from onnx import helper
 
-from tests.frontend.onnx_models import save
+from tests.importers.onnx_models import save
 from tests.planned import HOSTILE_NAMES
 from torch_tpu.cli.main import app
 

@@ -10,7 +10,7 @@ import safetensors.torch
 import torch
 
 from tests.cli.nets import Net, Tagger
-from tests.frontend.onnx_models import node, save
+from tests.importers.onnx_models import node, save
 
 FLOAT = "--precision f32 -o y.npz"
 

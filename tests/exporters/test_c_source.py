@@ -10,7 +10,7 @@ from tests import graphs
 from tests.exporters.c_build import WARNINGS, needs_gcc, run, self_test
 from tests.graph_maker import I16, U8, GraphMaker
 from tests.planned import HOSTILE_NAMES, planned_cnn, random_executable
-from torch_tpu.exporters.c_source import write_c
+from torch_tpu.exporters.c.source import write_c
 from torch_tpu.ir import ops
 from torch_tpu.ir.epilogue import ROUNDINGS, Requant
 from torch_tpu.ir.errors import TpuError

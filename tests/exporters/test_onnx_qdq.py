@@ -11,7 +11,7 @@ from tests import graphs
 from tests.graph_maker import I16, U8, GraphMaker
 from tests.planned import HOSTILE_NAMES, planned_cnn
 from torch_tpu.device_sim import reference
-from torch_tpu.exporters.onnx_qdq import onnx_model
+from torch_tpu.exporters.onnx.qdq import onnx_model
 from torch_tpu.exporters.samples import noise
 from torch_tpu.ir import ops
 from torch_tpu.ir.epilogue import ROUNDINGS, Requant

@@ -11,8 +11,8 @@ from torch import nn
 import torch_tpu
 from benchmarks.sequence_models import MambaBlock
 from tests.exporters.c_build import WARNINGS, needs_gcc, run, self_test
-from tests.frontend.onnx_models import run_runtime
 from tests.harness import Model, assert_device_equals_reference, assert_near, on_device, small_cnn, tpu
+from tests.importers.onnx_models import run_runtime
 
 PIXELS = {"mean": (0.5, 0.4, 0.3), "std": 0.25, "layout": "nhwc"}
 

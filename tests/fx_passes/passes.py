@@ -3,9 +3,9 @@
 import torch
 
 from tests.harness import assert_near
-from torch_tpu.frontend.graph import duplicate, op_name, run
 from torch_tpu.frontend.naming import Namer
 from torch_tpu.frontend.tracer import Tracer
+from torch_tpu.fx_ir.graph import duplicate, op_name, run
 from torch_tpu.fx_passes.fold_constants import fold_constants
 from torch_tpu.lowering.lower import KEPT
 

@@ -5,7 +5,7 @@ from torch.nn import functional as F
 
 from tests.fx_passes.passes import calls, rewritten
 from tests.harness import Model
-from torch_tpu.frontend.graph import layer_of, outputs_of
+from torch_tpu.fx_ir.graph import layer_of, outputs_of
 from torch_tpu.fx_passes.fuse_activations import fuse_activations
 
 

@@ -4,11 +4,11 @@ import torch
 from torch.nn import functional as F
 
 from tests.fx_passes.passes import calls, rewritten
-from torch_tpu.device_sim.reference import evaluate
-from torch_tpu.frontend.graph import outputs_of
+from torch_tpu.fx_ir.graph import outputs_of
 from torch_tpu.fx_passes.fold_batch_norm import fold_batch_norm
 from torch_tpu.fx_passes.fuse_activations import fuse_activations
 from torch_tpu.fx_passes.fuse_pointwise import fuse_pointwise
+from torch_tpu.ir.formula import evaluate
 
 X = torch.linspace(-7.01, 7.02, 60).view(3, 20)
 

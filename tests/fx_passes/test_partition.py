@@ -3,7 +3,7 @@ import torch
 
 from tests.fx_passes.passes import calls, traced
 from tests.harness import assert_near
-from torch_tpu.frontend.graph import inputs_of, op_name, outputs_of, run
+from torch_tpu.fx_ir.graph import inputs_of, op_name, outputs_of, run
 from torch_tpu.fx_passes.partition import partition
 
 

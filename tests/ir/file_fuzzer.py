@@ -14,8 +14,8 @@ import numpy as np
 
 from tests import graphs
 from tests.planned import random_executable
-from torch_tpu.ir import program_file
 from torch_tpu.ir.errors import TpuError
+from torch_tpu.ir.formats import program_file
 from torch_tpu.program import Program, load
 
 NUMBERS = [0, 1, -1, 2, 15, 16, 255, 4096, 2**16, 2**24 - 1, 2**31 - 1, 2**31, 2**32, 2**40, 2**62, 2**63 - 1, -(2**63)]

@@ -15,8 +15,8 @@ from tests import graphs
 from tests.planned import HOSTILE_NAMES, planned_cnn, random_executable, small_cnn
 from torch_tpu.device_sim import reference
 from torch_tpu.exporters.samples import noise
-from torch_tpu.ir import program_file, text
 from torch_tpu.ir.errors import TpuError
+from torch_tpu.ir.formats import program_file, text
 from torch_tpu.ir.packing import constant_image
 from torch_tpu.lowering.planning import plan
 from torch_tpu.program import Program, load

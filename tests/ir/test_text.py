@@ -7,7 +7,7 @@ import pytest
 
 from tests.planned import HOSTILE_NAMES, planned_cnn, random_executable
 from torch_tpu.diagnostics.dumps import with_keep_all
-from torch_tpu.ir import text
+from torch_tpu.ir.formats import text
 from torch_tpu.ir.neuron_map import neuron_map
 
 FORMS = (text.program_text, text.plan_text, text.commands_text, text.neuron_map_text)

@@ -5,9 +5,9 @@ from collections import defaultdict
 from pathlib import Path
 
 from torch_tpu.frontend.decompositions import DECOMPOSITIONS
-from torch_tpu.frontend.graph import aten, op_name
+from torch_tpu.fx_ir.formulas import FORMULAS
+from torch_tpu.fx_ir.graph import aten, op_name
 from torch_tpu.fx_passes.fuse_activations import CLAMPS
-from torch_tpu.lowering.formulas import FORMULAS
 from torch_tpu.lowering.rules import RULES, find_rule
 
 PAGE = Path(__file__).parents[2] / "docs" / "ops.md"

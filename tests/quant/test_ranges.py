@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 import torch
 
-from torch_tpu.quant.observer import Observation, observe
-from torch_tpu.quant.ranges import METHODS, choose_range
+from torch_tpu.quant.calibration.observer import Observation, observe
+from torch_tpu.quant.calibration.ranges import METHODS, choose_range
 
 
 def squared_error(x, low, high):

@@ -5,9 +5,9 @@ from torch.nn import functional
 
 from torch_tpu.ir.ops import Conv
 from torch_tpu.ir.tensors import F32, Tensor
-from torch_tpu.quant import moments as moments_module
-from torch_tpu.quant.moments import Moments, patches
-from torch_tpu.quant.rounding import round_weights
+from torch_tpu.quant.weights import moments as moments_module
+from torch_tpu.quant.weights.moments import Moments, patches
+from torch_tpu.quant.weights.rounding import round_weights
 
 
 def moments_of(inputs, errors):

@@ -12,8 +12,8 @@ from torch import nn
 import torch_tpu
 from tests.harness import tpu
 from torch_tpu import CalibrationTable, TpuError
-from torch_tpu.quant import table as table_module
-from torch_tpu.quant import table_file
+from torch_tpu.quant.calibration import table as table_module
+from torch_tpu.quant.calibration import table_file
 
 VERSION_1 = Path(__file__).with_name("table_version_1.json")
 

@@ -7,7 +7,7 @@ from torch import nn
 import torch_tpu
 from tests.harness import calibrated, small_cnn, tpu
 from torch_tpu import CalibrationTable, TpuError
-from torch_tpu.quant import tpu_mlir
+from torch_tpu.quant.calibration import tpu_mlir
 
 THEIRS = """\
 # generated time: 2025-01-01 00:00:00

@@ -6,9 +6,9 @@ from typing import Any
 from torch import fx
 
 from torch_tpu.backend import dynamo
-from torch_tpu.backend.options import Settings, parse_options
-from torch_tpu.backend.segment import Segment
+from torch_tpu.backend.dynamo_graph import Segment
 from torch_tpu.backend.session import CURRENT, Session
+from torch_tpu.compiler.options import Settings, parse_options
 from torch_tpu.ir.errors import TpuError
 
 

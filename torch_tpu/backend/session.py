@@ -12,23 +12,24 @@ import torch
 from torch import fx
 
 from torch_tpu.backend import dynamo
-from torch_tpu.backend.audit import Visit, eager_code, tensors_in
-from torch_tpu.backend.boundary import run_captured, shares_memory
-from torch_tpu.backend.collector import Collector
-from torch_tpu.backend.dumps import dump_stages
-from torch_tpu.backend.names import ModelNames, check_size, port_names, reachable, unwrapped
-from torch_tpu.backend.notices import Notices
-from torch_tpu.backend.options import Settings
-from torch_tpu.backend.pipeline import Compiled, HostOp, compile_graph, simplify
-from torch_tpu.backend.segment import Captured, Counts, Segment
-from torch_tpu.backend.site import Site, Variant
-from torch_tpu.backend.trained import TrainedModel, warn_of_unconverted
-from torch_tpu.frontend.graph import ancestors, layer_of, op_name, outputs_of, with_bodies
+from torch_tpu.backend.brevitas_copy import TrainedModel, warn_of_unconverted
+from torch_tpu.backend.dynamo_graph import Captured, Counts, Segment
+from torch_tpu.backend.eager_gaps import Visit, eager_code, tensors_in
+from torch_tpu.backend.eager_semantics import run_captured, shares_memory
+from torch_tpu.backend.module_paths import ModelNames, check_size, port_names, reachable, unwrapped
+from torch_tpu.backend.observations import Collector
+from torch_tpu.backend.shape_cache import Site, Variant
+from torch_tpu.backend.warn_once import Notices
+from torch_tpu.compiler.options import Settings
+from torch_tpu.compiler.pipeline import Compiled, HostOp, compile_graph, simplify
+from torch_tpu.compiler.stage_text import dump_stages
 from torch_tpu.frontend.tracer import widened
+from torch_tpu.fx_ir.graph import ancestors, layer_of, op_name, outputs_of, with_bodies
 from torch_tpu.fx_passes.insert_observers import insert_observers
 from torch_tpu.ir.errors import TpuError, suggestion
+from torch_tpu.quant.calibration.contents import Contents
+from torch_tpu.quant.calibration.table import CalibrationTable
 from torch_tpu.quant.policy import matches
-from torch_tpu.quant.table import CalibrationTable, Contents
 
 CURRENT: ContextVar["Call"] = ContextVar("torch_tpu call")
 MAX_IDLE_SITES = 32  # kept beside those of the latest call; the least recently used go first

@@ -8,22 +8,22 @@ import numpy as np
 import torch
 
 import torch_tpu
-from torch_tpu.backend.audit import tensors_in
-from torch_tpu.backend.config_file import read_config
+from torch_tpu.backend.eager_gaps import tensors_in
 from torch_tpu.backend.entry import backend
-from torch_tpu.backend.options import parse_options
 from torch_tpu.backend.session import session_of
-from torch_tpu.backend.stages import Stages
 from torch_tpu.cli import output, ranks
 from torch_tpu.cli.models import blaming_user, load_model
 from torch_tpu.cli.options import CompileOptions, ModelOptions, PortOptions
 from torch_tpu.cli.samples import Samples
+from torch_tpu.compiler.config_file import read_config
+from torch_tpu.compiler.options import parse_options
 from torch_tpu.frontend.tracer import widened
 from torch_tpu.ir.errors import TpuError, suggestion
 from torch_tpu.program import Program
+from torch_tpu.quant.calibration.ranges import METHODS
+from torch_tpu.quant.calibration.table import CalibrationTable
 from torch_tpu.quant.policy import FLOATS
-from torch_tpu.quant.ranges import METHODS
-from torch_tpu.quant.table import CalibrationTable
+from torch_tpu.tools.stages import Stages
 
 if TYPE_CHECKING:
     from torch_tpu.cli.job import Job

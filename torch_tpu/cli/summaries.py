@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from torch_tpu.cli import output
-from torch_tpu.ir.text import name_text, shape_text, size_text
+from torch_tpu.ir.formats.text import name_text, shape_text, size_text
 from torch_tpu.program import PortInfo, Program
 
 

@@ -4,10 +4,10 @@ import functools
 from itertools import pairwise
 
 from torch_tpu.ir import ops
-from torch_tpu.ir.command_words import views_of
 from torch_tpu.ir.commands import DDR, Command, Compute, Dma, GatherRows, Repeat, View
 from torch_tpu.ir.errors import VerifyError
 from torch_tpu.ir.executable import Executable
+from torch_tpu.ir.formats.command_words import views_of
 from torch_tpu.ir.graph import Scan
 from torch_tpu.ir.packing import ParameterLayout, parameter_layout
 from torch_tpu.ir.target import MAX_MEMORY_BYTES

@@ -9,10 +9,10 @@ from torch_tpu.device_sim import shadow
 from torch_tpu.device_sim.command_rules import ELEMENTWISE, REMEDY, Broken, CommandRules, check_tables, command_error
 from torch_tpu.device_sim.timeline import timeline
 from torch_tpu.ir import cost
-from torch_tpu.ir.command_words import views_of
 from torch_tpu.ir.commands import DDR, Command, Compute, Dma, Repeat, View
 from torch_tpu.ir.errors import TpuError, VerifyError
 from torch_tpu.ir.executable import Executable
+from torch_tpu.ir.formats.command_words import views_of
 from torch_tpu.ir.graph import Port
 from torch_tpu.ir.target import MAX_MEMORY_BYTES
 from torch_tpu.ir.tensors import Shape, Span

@@ -4,13 +4,12 @@ import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import singledispatch
-from typing import Any
 
 import numpy as np
-import scipy
 
 from torch_tpu.ir import ops
 from torch_tpu.ir.epilogue import Affine
+from torch_tpu.ir.formula import FUNCTIONS, evaluate
 from torch_tpu.ir.graph import Graph, Port, Scan
 from torch_tpu.ir.tensors import Tensor, TensorType
 
@@ -93,36 +92,6 @@ def shift_round(total: Array, rshift: Array, rounding: str) -> Array:
     twice_rest = 2 * (total - floor * unit)
     tie_goes_up = True if rounding == "half_up" else total > 0 if rounding == "half_away" else floor % 2 == 1
     return floor + ((twice_rest > unit) | ((twice_rest == unit) & tie_goes_up))
-
-
-_FUNCTIONS: dict[str, Callable[..., Any]] = {
-    **{name: getattr(np, name) for name in ("abs", "floor", "sqrt", "exp", "log", "sin", "cos", "tanh", "add")},
-    "round": np.rint,
-    "erf": lambda x: scipy.special.erf(x),  # SciPy imports its parts on first use, and this one is slow
-    "sigmoid": lambda x: scipy.special.expit(x),
-    "softplus": lambda x: np.logaddexp(x, 0),
-    "sub": np.subtract,
-    "mul": np.multiply,
-    "div": np.divide,
-    "pow": np.power,
-    "max": np.maximum,
-    "min": np.minimum,
-    "eq": np.equal,
-    "ne": np.not_equal,
-    "lt": np.less,
-    "le": np.less_equal,
-    "select": lambda condition, a, b: np.where(condition != 0, a, b),
-}
-
-
-def evaluate(steps: Sequence[ops.Step], x: Array) -> Array:
-    """A formula, in the precision of `x`."""
-    results = [x]
-    with np.errstate(all="ignore"):
-        for step in steps:
-            args = [results[arg] for arg in step.args]
-            results.append(np.asarray(_FUNCTIONS[step.function](*args) if args else step.value, x.dtype))
-    return np.broadcast_to(results[-1], x.shape)
 
 
 def _centred(stored: Array, kind: TensorType) -> Array:
@@ -223,7 +192,7 @@ def _div(op: ops.Div, a: Array, b: Array) -> Array:
 def _pairwise(op: ops.Pairwise, a: Array, b: Array) -> Array:
     if op.function not in ("max", "min"):
         a, b = _centred(a, op.inputs[0].type), _centred(b, op.inputs[1].type)
-    return _FUNCTIONS[op.function](a, b)
+    return FUNCTIONS[op.function](a, b)
 
 
 @_compute.register

@@ -17,10 +17,10 @@ from torch_tpu.device_sim import reference
 from torch_tpu.ir.errors import TpuError
 from torch_tpu.ir.executable import Executable
 from torch_tpu.ir.files import PathLike, replacing
+from torch_tpu.ir.formats.text import shape_text
 from torch_tpu.ir.graph import Graph
 from torch_tpu.ir.neuron_map import Entry, neuron_map
 from torch_tpu.ir.tensors import Tensor
-from torch_tpu.ir.text import shape_text
 
 Tensors = dict[str, np.ndarray]
 MAX_NPZ_BYTES = 2**34

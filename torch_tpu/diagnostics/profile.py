@@ -12,11 +12,11 @@ import numpy as np
 
 from torch_tpu.device_sim.timeline import Timeline, timeline
 from torch_tpu.diagnostics.spreadsheet import csv_text, unguarded
-from torch_tpu.ir.command_words import views_of
 from torch_tpu.ir.commands import Command, Compute, Repeat
 from torch_tpu.ir.errors import TpuError
 from torch_tpu.ir.executable import Executable
 from torch_tpu.ir.files import PathLike, read_text, write_atomically
+from torch_tpu.ir.formats.command_words import views_of
 from torch_tpu.ir.graph import Scan
 
 MAX_CSV_BYTES = 2**26

@@ -16,7 +16,7 @@ from torch_tpu.ir.commands import DDR, Compute, Dma, Repeat
 from torch_tpu.ir.errors import TpuError
 from torch_tpu.ir.executable import Executable
 from torch_tpu.ir.files import PathLike, write_atomically
-from torch_tpu.ir.text import shape_text, size_text
+from torch_tpu.ir.formats.text import shape_text, size_text
 
 HISTOGRAM_BARS = 64
 _FILES = Path(__file__).with_name("report_files")

@@ -14,17 +14,17 @@ from torch_tpu.device_sim import hazards
 from torch_tpu.diagnostics import dumps
 from torch_tpu.diagnostics.spreadsheet import csv_text
 from torch_tpu.exporters.folders import file_stem, make_folder
-from torch_tpu.ir import program_file
-from torch_tpu.ir.command_words import decode_commands, encode_commands
 from torch_tpu.ir.errors import TpuError
 from torch_tpu.ir.executable import Executable
 from torch_tpu.ir.files import PathLike, read_text, write_atomically
+from torch_tpu.ir.formats import program_file
+from torch_tpu.ir.formats.command_words import decode_commands, encode_commands
+from torch_tpu.ir.formats.text import name_text, shape_text
 from torch_tpu.ir.graph import Graph, Port
 from torch_tpu.ir.neuron_map import neuron_map
 from torch_tpu.ir.ops import Op, Resample
 from torch_tpu.ir.packing import constant_image, pack_parameters, parameter_layout
 from torch_tpu.ir.tensors import Tensor
-from torch_tpu.ir.text import name_text, shape_text
 
 VERSION = 1
 MAX_MANIFEST_BYTES = 2**28

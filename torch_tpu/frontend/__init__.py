@@ -1,1 +1,1 @@
-"""Turns Dynamo graphs, Brevitas models and ONNX files into one functional ATen graph."""
+"""Traces PyTorch code to one functional graph of ATen ops."""

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
-from torch_tpu.frontend.graph import add_call, aten, op_of, operand, shape_of
+from torch_tpu.fx_ir.graph import add_call, aten, op_of, operand, shape_of
 
 
 @dataclass(eq=False)

@@ -14,8 +14,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from torch_tpu.frontend import composites, recurrent
-from torch_tpu.frontend.graph import aten
+from torch_tpu.frontend import recurrent
+from torch_tpu.fx_ir import composites
+from torch_tpu.fx_ir.graph import aten
 
 if TYPE_CHECKING:
     from torch_tpu.frontend.tracer import Tracer

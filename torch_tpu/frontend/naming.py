@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 from torch import fx
 
-from torch_tpu.frontend.graph import MOVEMENT, Layer, inputs_of, layer_of, op_of
+from torch_tpu.fx_ir.graph import MOVEMENT, inputs_of, layer_of, op_of
+from torch_tpu.ir.layer import Layer
 
 
 class Place(NamedTuple):

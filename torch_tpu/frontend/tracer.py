@@ -18,11 +18,11 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
-from torch_tpu.frontend import composites
 from torch_tpu.frontend.aliases import Alias, Storage
 from torch_tpu.frontend.decompositions import DECOMPOSITIONS
-from torch_tpu.frontend.graph import Body, add_call, add_constant, aten, is_random, op_name, outputs_of, remove_dead
 from torch_tpu.frontend.naming import Namer
+from torch_tpu.fx_ir import composites
+from torch_tpu.fx_ir.graph import Body, add_call, add_constant, aten, is_random, op_name, outputs_of, remove_dead
 from torch_tpu.ir.errors import TpuError
 from torch_tpu.ir.graph import MAX_OPS
 

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
-from torch_tpu.frontend import composites
-from torch_tpu.frontend.graph import arguments, aten, constant_of, is_f32, op_of, operand, shape_of
+from torch_tpu.fx_ir import composites
+from torch_tpu.fx_ir.graph import arguments, aten, constant_of, is_f32, op_of, operand, shape_of
 
 # Ops that lower to one with an epilogue, which scales, shifts and clamps for free.
 HAS_EPILOGUE = frozenset(

@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import fx
 
-from torch_tpu.frontend.composites import Fused, softmax
-from torch_tpu.frontend.fake_quant import FAKE_QUANT, real_range
-from torch_tpu.frontend.graph import MOVEMENT, add_call, aten, layer_of, op_of, operand, shape_of
+from torch_tpu.fx_ir.composites import Fused, softmax
+from torch_tpu.fx_ir.fake_quant import FAKE_QUANT, real_range
+from torch_tpu.fx_ir.graph import MOVEMENT, add_call, aten, layer_of, op_of, operand, shape_of
 
 REACH = 15.99  # a score this far below the maximum has a probability of 1e-7
 NARROW_ENOUGH = 32  # scores that provably stay within this lose too little in 16 bits to be worth more ops

@@ -6,9 +6,9 @@ function is flat over nearly all of that, so its table can spend 16 bits on the 
 
 from torch import fx
 
-from torch_tpu.frontend.composites import Pointwise
-from torch_tpu.frontend.fake_quant import FAKE_QUANT, real_range
-from torch_tpu.frontend.graph import add_call, aten, duplicate, op_of, operand, outputs_of, rewrite
+from torch_tpu.fx_ir.composites import Pointwise
+from torch_tpu.fx_ir.fake_quant import FAKE_QUANT, real_range
+from torch_tpu.fx_ir.graph import add_call, aten, duplicate, op_of, operand, outputs_of, rewrite
 from torch_tpu.ir.ops import MAX_FORMULA_STEPS, Step
 
 

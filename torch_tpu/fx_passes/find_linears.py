@@ -2,7 +2,7 @@
 
 from torch import fx
 
-from torch_tpu.frontend.graph import add_constant, arguments, aten, constant_of, is_f32, op_of, rewrite
+from torch_tpu.fx_ir.graph import add_constant, arguments, aten, constant_of, is_f32, op_of, rewrite
 
 
 def find_linears(graph: fx.Graph) -> None:

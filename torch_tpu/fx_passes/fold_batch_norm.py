@@ -9,8 +9,8 @@ from dataclasses import replace
 import torch
 from torch import fx
 
-from torch_tpu.frontend.composites import Fused
-from torch_tpu.frontend.graph import arguments, aten, constant_of, layer_of, op_of, rewrite, shape_of
+from torch_tpu.fx_ir.composites import Fused
+from torch_tpu.fx_ir.graph import arguments, aten, constant_of, layer_of, op_of, rewrite, shape_of
 from torch_tpu.fx_passes.affine import Affine, as_affine, open_epilogue
 
 

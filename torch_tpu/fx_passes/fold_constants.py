@@ -7,8 +7,8 @@ that lowering can recover its integers.
 import torch
 from torch import fx
 
-from torch_tpu.frontend.fake_quant import fake_quant
-from torch_tpu.frontend.graph import MOVEMENT, add_constant, call, is_random, op_of, operand, substitute
+from torch_tpu.fx_ir.fake_quant import fake_quant
+from torch_tpu.fx_ir.graph import MOVEMENT, add_constant, call, is_random, op_of, operand, substitute
 
 FAKE_QUANT = fake_quant._opoverload.overloadpacket
 

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 from torch import fx
 
-from torch_tpu.frontend.composites import Fused
-from torch_tpu.frontend.graph import arguments, aten, is_f32, layer_of, op_of, operand, rewrite
+from torch_tpu.fx_ir.composites import Fused
+from torch_tpu.fx_ir.graph import arguments, aten, is_f32, layer_of, op_of, operand, rewrite
 from torch_tpu.fx_passes.affine import open_epilogue
 
 CLAMPS = frozenset((aten.relu, aten.hardtanh, aten.clamp, aten.clamp_min, aten.clamp_max))

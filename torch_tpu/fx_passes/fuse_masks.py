@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import fx
 
-from torch_tpu.frontend.composites import softmax
-from torch_tpu.frontend.fake_quant import FAKE_QUANT, real_range
-from torch_tpu.frontend.graph import (
+from torch_tpu.fx_ir.composites import softmax
+from torch_tpu.fx_ir.fake_quant import FAKE_QUANT, real_range
+from torch_tpu.fx_ir.graph import (
     MOVEMENT,
     add_call,
     add_constant,

@@ -4,8 +4,8 @@ from typing import Any
 
 from torch import fx
 
-from torch_tpu.frontend.composites import Fused, normalise
-from torch_tpu.frontend.graph import arguments, aten, constant_of, is_f32, op_of, operand, rewrite, shape_of
+from torch_tpu.fx_ir.composites import Fused, normalise
+from torch_tpu.fx_ir.graph import arguments, aten, constant_of, is_f32, op_of, operand, rewrite, shape_of
 
 # F.normalize divides by max(norm, eps), which adding eps² to the sum of squares matches only for a negligible eps.
 _NEGLIGIBLE_EPS = 1e-9

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 from torch import fx
 
-from torch_tpu.frontend.composites import Fused, Pointwise
-from torch_tpu.frontend.graph import arguments, aten, constant_of, extract, is_f32, layer_of, op_of, rewrite, shape_of
+from torch_tpu.fx_ir.composites import Fused, Pointwise
+from torch_tpu.fx_ir.formulas import FORMULAS, INPUT, LINEAR, Expression, clamp, constant
+from torch_tpu.fx_ir.graph import arguments, aten, constant_of, extract, is_f32, layer_of, op_of, rewrite, shape_of
 from torch_tpu.ir.ops import MAX_FORMULA_STEPS
-from torch_tpu.lowering.formulas import FORMULAS, INPUT, LINEAR, Expression, clamp, constant
 
 
 class _Run(NamedTuple):

@@ -2,8 +2,8 @@
 
 from torch import fx
 
-from torch_tpu.frontend.composites import Pointwise
-from torch_tpu.frontend.graph import ancestors, is_f32
+from torch_tpu.fx_ir.composites import Pointwise
+from torch_tpu.fx_ir.graph import ancestors, is_f32
 
 
 def keep_angles(graph: fx.Graph) -> None:

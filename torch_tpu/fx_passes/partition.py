@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from torch import fx
 
-from torch_tpu.frontend.graph import extract, inputs_of, is_random, layer_of, outputs_of
-from torch_tpu.fx_passes.insert_observers import channel_axis, observed_source
+from torch_tpu.fx_ir.graph import extract, inputs_of, is_random, layer_of, outputs_of
+from torch_tpu.fx_ir.observed import channel_axis, observed_source
 
 _COMPUTED = ("placeholder", "call_function")
 

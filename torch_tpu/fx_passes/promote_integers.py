@@ -8,8 +8,8 @@ from dataclasses import replace
 import torch
 from torch import fx
 
-from torch_tpu.frontend.graph import add_call, aten, is_f32, layer_of, op_of, shape_of
-from torch_tpu.lowering.formulas import FORMULAS
+from torch_tpu.fx_ir.formulas import FORMULAS
+from torch_tpu.fx_ir.graph import add_call, aten, is_f32, layer_of, op_of, shape_of
 
 _INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 _PROMOTING = {*FORMULAS, aten.cat, aten.sum, aten.mean, aten.clamp, aten.clamp_min, aten.clamp_max} - {aten._to_copy}

@@ -5,6 +5,7 @@ Each array's last axis has one entry, or one for each channel (position on the o
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -49,3 +50,9 @@ class Requant:
 
 
 Epilogue = Affine | Requant
+
+
+def affine(*scales: Any, shift: Any = 0.0) -> Affine:
+    """An epilogue with one scale for each term. Any argument may be a vector along the channels."""
+    *rows, offset = np.broadcast_arrays(*(np.asarray(x, np.float32).reshape(-1) for x in (*scales, shift)))
+    return Affine(np.stack(rows), offset.copy())

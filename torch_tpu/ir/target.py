@@ -85,7 +85,7 @@ class Target:
     @staticmethod
     def load(path: PathLike) -> "Target":
         """Reads a TOML file."""
-        from torch_tpu.ir.target_file import read_target
+        from torch_tpu.ir.formats.target_file import read_target
 
         return read_target(path)
 

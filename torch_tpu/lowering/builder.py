@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from torch_tpu.frontend.graph import Layer
 from torch_tpu.ir import ops
-from torch_tpu.ir.epilogue import UNBOUNDED, Affine, Requant
+from torch_tpu.ir.epilogue import UNBOUNDED, Affine, Requant, affine
+from torch_tpu.ir.float_graph import Notes, Origin
+from torch_tpu.ir.layer import Layer
 from torch_tpu.ir.tensors import BOOL, F32, MAX_RANK, DType, Shape, Tensor, TensorType
-from torch_tpu.quant.float_graph import Notes, Origin
 
 
 class Unsupported(Exception):
@@ -67,12 +67,6 @@ def channels_last(rank: int, spatial: int) -> tuple[int, ...]:
 
 def physical(shape: Shape, order: Sequence[int]) -> Shape:
     return tuple((shape or (1,))[axis] for axis in order)
-
-
-def affine(*scales: Any, shift: Any = 0.0) -> Affine:
-    """An epilogue with one scale for each term. Any argument may be a vector along the channels."""
-    *rows, offset = np.broadcast_arrays(*(np.asarray(x, np.float32).reshape(-1) for x in (*scales, shift)))
-    return Affine(np.stack(rows), offset.copy())
 
 
 def integer_type(low: int, high: int) -> TensorType:

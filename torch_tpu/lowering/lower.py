@@ -8,9 +8,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
-from torch_tpu.frontend import composites
-from torch_tpu.frontend.graph import MOVEMENT, aten, inputs_of, layer_of, op_name, op_of, outputs_of, shape_of
-from torch_tpu.fx_passes.insert_observers import channel_axis
+from torch_tpu.fx_ir import composites
+from torch_tpu.fx_ir.formulas import FORMULAS
+from torch_tpu.fx_ir.graph import MOVEMENT, aten, inputs_of, layer_of, op_name, op_of, outputs_of, shape_of
+from torch_tpu.fx_ir.observed import channel_axis
+from torch_tpu.ir.float_graph import FloatGraph, Origin
 from torch_tpu.ir.graph import Graph, Port, Scan
 from torch_tpu.ir.ops import Op
 from torch_tpu.ir.tensors import BOOL, F32, DType, Tensor, TensorType
@@ -24,9 +26,7 @@ from torch_tpu.lowering.builder import (
     natural,
     physical,
 )
-from torch_tpu.lowering.formulas import FORMULAS
 from torch_tpu.lowering.rules import RULES, find_rule
-from torch_tpu.quant.float_graph import FloatGraph, Origin
 
 # What the tracer must leave whole.
 KEPT = frozenset((*RULES, *FORMULAS, aten.batch_norm)) - {aten.where}

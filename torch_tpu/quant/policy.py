@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
-from torch_tpu.frontend.graph import Layer
+from torch_tpu.ir.layer import Layer
 from torch_tpu.ir.target import Target
-from torch_tpu.quant.table import Contents
+from torch_tpu.quant.calibration.contents import Contents
 
 FLOATS = ("f32", "bf16", "f16")
 

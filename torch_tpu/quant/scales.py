@@ -57,17 +57,5 @@ def stored(real: np.ndarray, kind: TensorType) -> np.ndarray:
         )
 
 
-def integer_threshold(real: np.ndarray, function: str, side: int) -> np.ndarray:
-    """The integer that compares with any other integer as `real` does, when it stands on `side` (0 is the left)."""
-    limit = 2**31 - 1
-    if function in ("eq", "ne"):
-        return np.where(np.abs(real - np.rint(real)) < 1e-3, np.clip(np.rint(real), -limit, limit), limit).astype(
-            np.int64
-        )
-    up = (function == "lt") == (side == 1)
-    never = -limit if side == 1 else limit
-    return np.clip(np.nan_to_num(np.ceil(real) if up else np.floor(real), nan=never), -limit, limit).astype(np.int64)
-
-
 def magnitude_of(low: float, high: float) -> float:
     return max(abs(low), abs(high)) if not math.isnan(low + high) else math.inf

@@ -17,8 +17,8 @@ from tests.lowering.planning.checks import (
     copies,
 )
 from torch_tpu.device_sim.timeline import timeline
-from torch_tpu.ir import program_file
 from torch_tpu.ir.commands import Compute, Repeat
+from torch_tpu.ir.formats import program_file
 from torch_tpu.ir.graph import Scan
 from torch_tpu.ir.target import Memory, Target
 from torch_tpu.lowering.planning.pipeline import plan, plan_by_layer

@@ -15,8 +15,8 @@ from torch_tpu.ir import cost
 from torch_tpu.ir.commands import Compute, GatherRows, Repeat
 from torch_tpu.ir.errors import VerifyError
 from torch_tpu.lowering.planning import plan
+from torch_tpu.lowering.planning.bufferise import build_job
 from torch_tpu.lowering.planning.grouping import Search
-from torch_tpu.lowering.planning.homes import build_job
 from torch_tpu.lowering.planning.regions import Room
 
 

@@ -30,7 +30,7 @@ def bench(
     """
     from torch_tpu.cli import summaries
     from torch_tpu.cli.job import Job
-    from torch_tpu.ir.text import size_text
+    from torch_tpu.ir.formats.text import size_text
     from torch_tpu.program import thread_count
 
     job = Job(name, data, model, compiling, ports)

@@ -9,8 +9,8 @@ from torch_tpu.cli.output import Result
 from torch_tpu.ir.errors import TpuError
 
 if TYPE_CHECKING:
-    from torch_tpu.backend.inspection import Coverage
     from torch_tpu.cli.compiling import Compiling
+    from torch_tpu.tools.inspection import Coverage
 
 _HOST_REMEDY = "Replace it, or end the program before it with --cut-at. In Python it can run on the host."
 _BREAK_REMEDY = "Remove the break, or end the program before it with --cut-at."
@@ -25,8 +25,8 @@ def check(name: ModelName, model: ModelOptions, data: SampleOptions, compiling: 
 
     from torch_tpu.cli import summaries
     from torch_tpu.cli.job import Job
-    from torch_tpu.frontend.onnx_import import UnsupportedOnnx
-    from torch_tpu.ir.text import size_text
+    from torch_tpu.importers.onnx import UnsupportedOnnx
+    from torch_tpu.ir.formats.text import size_text
 
     try:
         subject = Job(name, data, model, compiling).model

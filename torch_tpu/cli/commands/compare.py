@@ -10,8 +10,8 @@ from torch_tpu.cli.options import CompileOptions, Index, ModelName, ModelOptions
 from torch_tpu.cli.output import Result
 
 if TYPE_CHECKING:
-    from torch_tpu.backend.divergence import Step
     from torch_tpu.diagnostics.similarity import Similarity
+    from torch_tpu.tools.divergence import Step
 
 _OWNERS = {
     "eager": "The ONNX importer reads this node differently from ONNX Runtime. Please report it.",
@@ -44,8 +44,8 @@ def compare(
     Exits with 1 if one diverges.
     """
     import torch_tpu
-    from torch_tpu.backend.divergence import steps
     from torch_tpu.cli.job import Job
+    from torch_tpu.tools.divergence import steps
 
     subject = Job(name, data, model, compiling).model
     sample, stages = subject.samples.items[subject.samples.batch(index).indices[0]], subject.stages(index)

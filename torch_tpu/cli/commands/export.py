@@ -23,7 +23,7 @@ def export(
 ) -> Result:
     """Writes a program as a C folder, or as ONNX. The C self-test uses a sample, or noise if there is none."""
     from torch_tpu.cli.job import Job
-    from torch_tpu.exporters.c_source import write_c
+    from torch_tpu.exporters.c.source import write_c
 
     if c is None and onnx is None:
         raise TpuError("Nothing is to be written. Give --c FOLDER, --onnx FILE, or both.")

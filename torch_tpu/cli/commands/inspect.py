@@ -30,7 +30,7 @@ def inspect(
     """Prints a stage: a float graph, the op graph, the plan, the commands, or the neuron map of DDR."""
     from torch_tpu.cli import summaries
     from torch_tpu.cli.job import Job
-    from torch_tpu.ir import text
+    from torch_tpu.ir.formats import text
     from torch_tpu.ir.neuron_map import neuron_map
 
     job = Job(name, data, model, compiling, ports)

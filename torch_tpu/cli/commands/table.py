@@ -19,7 +19,7 @@ def table(
     ranges: Annotated[Path | None, typer.Option(metavar="TABLE", help="Take the ranges that this table has.")] = None,
 ) -> Result:
     """Prints a calibration table, merges several, or converts to and from TPU-MLIR's form."""
-    from torch_tpu.quant.table import CalibrationTable
+    from torch_tpu.quant.calibration.table import CalibrationTable
 
     if tpu_mlir and path is None:
         raise TpuError("--tpu-mlir says how to write the table. Name the file with --output.")

@@ -52,9 +52,9 @@ def tune(
     """
     from dataclasses import replace
 
-    from torch_tpu.backend.config_file import write_config
     from torch_tpu.cli.job import Job
-    from torch_tpu.quant.ranges import METHODS
+    from torch_tpu.compiler.config_file import write_config
+    from torch_tpu.quant.calibration.ranges import METHODS
     from torch_tpu.quant.scales import SCHEMES
 
     methods, schemes = _listed("--method", compiling.method, METHODS), _listed("--scheme", compiling.scheme, SCHEMES)

@@ -6,9 +6,9 @@ from typing import NamedTuple
 from torch_tpu.ir.commands import DDR
 from torch_tpu.ir.target import Target
 from torch_tpu.lowering.planning.allocation import QUICK_STEPS, Block, Occupancy, allocate, peak
+from torch_tpu.lowering.planning.bufferise import DDR_ALIGNMENT
 from torch_tpu.lowering.planning.emission import Action, Kind, Listing
-from torch_tpu.lowering.planning.homes import DDR_ALIGNMENT
-from torch_tpu.lowering.planning.middle import Middle
+from torch_tpu.lowering.planning.middle_memory import Middle
 from torch_tpu.lowering.planning.regions import Buffer, Room
 from torch_tpu.lowering.planning.tasks import Job, stretch_over_loops
 from torch_tpu.lowering.planning.timing import Clock

@@ -10,7 +10,7 @@ from torch_tpu.ir.cost import compute_rate
 from torch_tpu.ir.tensors import Tensor
 from torch_tpu.lowering.planning.candidates import Family
 from torch_tpu.lowering.planning.estimate import Estimator, Price, Prices, Term
-from torch_tpu.lowering.planning.middle import Middle
+from torch_tpu.lowering.planning.middle_memory import Middle
 from torch_tpu.lowering.planning.regions import Buffer
 from torch_tpu.lowering.planning.schedule import Group, Stage
 from torch_tpu.lowering.planning.tasks import Copy, Job, Loop, LoopEnd, Pick, Work

@@ -10,10 +10,10 @@ from torch_tpu.ir.executable import OBJECTIVES, Executable, LayerGroup, Placemen
 from torch_tpu.ir.graph import Graph
 from torch_tpu.ir.target import Target
 from torch_tpu.lowering.planning.addresses import Addresses, assign_addresses, find_lives
+from torch_tpu.lowering.planning.bufferise import build_job
 from torch_tpu.lowering.planning.emission import Action, Kind, Listing, emit
 from torch_tpu.lowering.planning.grouping import Search
-from torch_tpu.lowering.planning.homes import build_job
-from torch_tpu.lowering.planning.middle import Middle
+from torch_tpu.lowering.planning.middle_memory import Middle
 from torch_tpu.lowering.planning.regions import Room
 from torch_tpu.lowering.planning.schedule import Group, Schedule
 from torch_tpu.lowering.planning.splitting import TooSmall, fit_ops, layer

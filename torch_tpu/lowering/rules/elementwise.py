@@ -6,13 +6,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from torch_tpu.frontend import composites
-from torch_tpu.frontend.graph import aten
+from torch_tpu.fx_ir import composites
+from torch_tpu.fx_ir.graph import aten
 from torch_tpu.ir import ops
+from torch_tpu.ir.epilogue import affine
+from torch_tpu.ir.formula import integer_threshold
 from torch_tpu.ir.tensors import BOOL, DType, TensorType
-from torch_tpu.lowering.builder import Builder, Known, Operand, Unsupported, Value, affine, exact_sum, integer_type
+from torch_tpu.lowering.builder import Builder, Known, Operand, Unsupported, Value, exact_sum, integer_type
 from torch_tpu.lowering.rules.registry import rule
-from torch_tpu.quant.scales import integer_threshold
 
 
 def _floats(b: Builder, *operands: Operand) -> list[Value]:

@@ -6,10 +6,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from torch_tpu.frontend.graph import aten
+from torch_tpu.fx_ir.graph import aten
 from torch_tpu.ir import ops
+from torch_tpu.ir.epilogue import affine
 from torch_tpu.ir.tensors import F32, Shape
-from torch_tpu.lowering.builder import Builder, Known, Operand, Unsupported, Value, affine, channels_last, natural
+from torch_tpu.lowering.builder import Builder, Known, Operand, Unsupported, Value, channels_last, natural
 from torch_tpu.lowering.rules.registry import rule
 from torch_tpu.lowering.rules.trained_weights import trained_conv
 

@@ -4,10 +4,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from torch_tpu.frontend.graph import aten
+from torch_tpu.fx_ir.graph import aten
 from torch_tpu.ir import ops
+from torch_tpu.ir.epilogue import affine
 from torch_tpu.ir.tensors import BOOL, DType
-from torch_tpu.lowering.builder import Builder, Known, Operand, Unsupported, Value, affine, natural
+from torch_tpu.lowering.builder import Builder, Known, Operand, Unsupported, Value, natural
 from torch_tpu.lowering.rules.elementwise import alike
 from torch_tpu.lowering.rules.registry import rule
 

@@ -5,10 +5,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from torch_tpu.frontend.graph import aten
+from torch_tpu.fx_ir.graph import aten
 from torch_tpu.ir import ops
+from torch_tpu.ir.epilogue import affine
 from torch_tpu.ir.tensors import Shape
-from torch_tpu.lowering.builder import Builder, Unsupported, Value, affine, channels_last
+from torch_tpu.lowering.builder import Builder, Unsupported, Value, channels_last
 from torch_tpu.lowering.rules.matrix import per_axis
 from torch_tpu.lowering.rules.movement import resample
 from torch_tpu.lowering.rules.reduction import reduce

@@ -3,12 +3,13 @@
 import numpy as np
 import torch
 
-from torch_tpu.frontend.fake_quant import FAKE_QUANT, TO_INTEGERS
+from torch_tpu.fx_ir.fake_quant import FAKE_QUANT, TO_INTEGERS
 from torch_tpu.ir import ops
+from torch_tpu.ir.epilogue import affine
+from torch_tpu.ir.float_graph import Pin
 from torch_tpu.ir.tensors import DType, Tensor, TensorType
-from torch_tpu.lowering.builder import Builder, Known, Unsupported, Value, affine, integer_type
+from torch_tpu.lowering.builder import Builder, Known, Unsupported, Value, integer_type
 from torch_tpu.lowering.rules.registry import rule
-from torch_tpu.quant.float_graph import Pin
 
 _FLOOR_MARGIN = 16  # bits below a step at which a value counts as reaching it, despite float error
 

@@ -5,11 +5,12 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from torch_tpu.frontend import composites
-from torch_tpu.frontend.graph import aten
+from torch_tpu.fx_ir import composites
+from torch_tpu.fx_ir.graph import aten
 from torch_tpu.ir import ops
+from torch_tpu.ir.epilogue import affine
 from torch_tpu.ir.tensors import BOOL, F32
-from torch_tpu.lowering.builder import Builder, Operand, Unsupported, Value, affine, exact_sum, integer_type, natural
+from torch_tpu.lowering.builder import Builder, Operand, Unsupported, Value, exact_sum, integer_type, natural
 from torch_tpu.lowering.rules.registry import rule
 
 MAX_NORM_LENGTH = 2**18  # a row's sum has 31 bits, and this leaves 12 for each value

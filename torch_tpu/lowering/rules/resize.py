@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from torch_tpu.frontend.graph import aten
+from torch_tpu.fx_ir.graph import aten
 from torch_tpu.lowering.builder import Builder, Unsupported, Value
 from torch_tpu.lowering.rules.movement import resample
 from torch_tpu.lowering.rules.registry import rule

@@ -5,9 +5,9 @@ from dataclasses import replace
 import numpy as np
 
 from torch_tpu.ir import ops
-from torch_tpu.ir.epilogue import Affine
+from torch_tpu.ir.epilogue import Affine, affine
 from torch_tpu.ir.tensors import F32, DType, Shape, Tensor
-from torch_tpu.lowering.builder import Builder, Unsupported, Value, affine
+from torch_tpu.lowering.builder import Builder, Unsupported, Value
 from torch_tpu.lowering.rules.movement import resample
 
 _LEAST_GROUP = 4  # with fewer outputs in a group, the row that sums its inputs takes what packing saves

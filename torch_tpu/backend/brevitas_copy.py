@@ -1,0 +1,101 @@
+"""Lets a Brevitas model be compiled directly: calls go to a converted copy, made again when the model changes."""
+
+import itertools
+import threading
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from torch_tpu.backend.module_paths import ModelNames
+from torch_tpu.backend.weight_changes import WeightWatch
+from torch_tpu.importers import brevitas as brevitas_import
+
+if TYPE_CHECKING:
+    from torch_tpu.backend.session import Call
+
+_MAX_COPIES = 4  # a truncating adaptive pool ties a copy to one image size
+
+
+class _ModelWatch:
+    """Notices new weights, a swapped module or a quantiser switched off.
+
+    Each quantiser is dozens of modules, so walking the model on every call would take as long as running it.
+    """
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        modules = list(model.modules())
+        self._tables: list[Any] = [part for m in modules for part in (m._parameters, m._buffers, m._modules) if part]
+        self._switches = [module for module in modules if hasattr(module, "disable_quant")]
+        self._members = list(self._current_members())  # held, so that no other object can take one of their ids
+        self._state = self._read()
+        self._weights = WeightWatch([*model.parameters(), *model.buffers()])
+
+    def _current_members(self) -> Iterator[Any]:
+        return itertools.chain.from_iterable([table.values() for table in self._tables])
+
+    def _read(self) -> tuple[list[int], list[Any]]:
+        return list(map(id, self._current_members())), [module.disable_quant for module in self._switches]
+
+    def holds(self) -> bool:
+        return self._read() == self._state and self._weights.holds(self._weights.weights)
+
+
+class _Method(torch.nn.Module):
+    """Calls the method that was compiled. Layer names leave out a wrapper's `module`."""
+
+    def __init__(self, module: torch.nn.Module, function: Callable[..., Any]) -> None:
+        super().__init__()
+        self.module, self.function = module, function
+
+    def forward(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.function(self.module, *args, **kwargs)
+
+
+def warn_of_unconverted(variables: Mapping[str, Any]) -> None:
+    """`variables` are those that a compiled function can reach. Only a module can be swapped for its copy."""
+    if names := [name for name, value in variables.items() if brevitas_import.is_brevitas(value)]:
+        warnings.warn(
+            f"torch_tpu: `{names[0]}` is a Brevitas model inside a compiled function, so its quantisers run as float "
+            f"arithmetic and its scales are not kept. Call torch_tpu.from_brevitas({names[0]}, x), and use the result.",
+            stacklevel=2,
+        )
+
+
+class TrainedModel:
+    def __init__(self, model: torch.nn.Module, compile_module: Callable[..., Any]) -> None:
+        self.model, self.compile_module = model, compile_module
+        self.lock = threading.Lock()
+        self.forget()
+
+    @staticmethod
+    def of(model: torch.nn.Module | None, compile_module: Callable[..., Any]) -> "TrainedModel | None":
+        return TrainedModel(model, compile_module) if model is not None and brevitas_import.is_brevitas(model) else None
+
+    def forget(self) -> None:
+        self.copies: list[tuple[torch.nn.Module, Any, ModelNames]] = []
+        self.watch: _ModelWatch | None = None
+
+    def _as_called(self, eager: Any) -> torch.nn.Module:
+        function = getattr(eager, "__func__", None)
+        is_whole_call = function is None or function.__name__ in ("_call_impl", "_wrapped_call_impl")
+        return self.model if is_whole_call else _Method(self.model, function)  # type: ignore[arg-type]
+
+    def call(self, call: "Call") -> Any:
+        with self.lock:
+            if self.watch is None or not self.watch.holds():
+                self.copies, self.watch = [], _ModelWatch(self.model)
+                call.session.sites.clear()
+                call.session.weights_changed()
+            found = next(
+                (copy for copy in self.copies if brevitas_import.suits(copy[0], *call.args, **call.kwargs)), None
+            )
+            if found is None:
+                converted = brevitas_import.from_brevitas(
+                    self._as_called(call.session.eager), *call.args, **call.kwargs
+                )
+                found = converted, self.compile_module(converted), ModelNames({"": converted})
+                self.copies = [found, *self.copies][:_MAX_COPIES]
+        converted, compiled, call.model_names = found
+        return brevitas_import.restore_outputs(converted, compiled(*call.args, **call.kwargs))

@@ -1,0 +1,101 @@
+"""Makes a graph's results behave as eager's do: dtypes, devices, mutated inputs, shared memory and autograd."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from torch_tpu.backend.dynamo_graph import Captured
+from torch_tpu.frontend.tracer import Result, View, widened
+from torch_tpu.ir.errors import TpuError
+
+Runner = Callable[[Sequence[torch.Tensor]], list[torch.Tensor]]
+_CPU = torch.device("cpu")
+
+
+class _NoBackward(torch.autograd.Function):
+    """Detached results would let a later backward pass skip the model in silence."""
+
+    @staticmethod
+    def forward(context: Any, results: list[torch.Tensor], *sources: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        return tuple(results)
+
+    @staticmethod
+    def backward(context: Any, *gradients: torch.Tensor) -> Any:
+        raise TpuError(
+            "A backward pass reached a result of the device, which computes no gradients. Call model.train() before "
+            "the forward pass, or detach the result. Leave a function with no modules, such as a loss, uncompiled."
+        )
+
+
+def shares_memory(captured: Captured, args: Sequence[Any]) -> bool:
+    """Whether the graph writes to an argument that another one overlaps, which a functional graph cannot follow."""
+    spans = {position: _span(x) for position, x in enumerate(args) if isinstance(x, torch.Tensor) and x.numel()}
+    return any(
+        other != position and start < spans[position][1] and spans[position][0] < end
+        for position in captured.trace.mutated
+        for other, (start, end) in spans.items()
+    )
+
+
+def _span(x: torch.Tensor) -> tuple[int, int]:
+    extent = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True)) + 1
+    return x.data_ptr(), x.data_ptr() + extent * x.element_size()
+
+
+def run_captured(captured: Captured, runner: Runner, args: Sequence[Any]) -> list[Any]:
+    trace = captured.trace
+    values = runner([widened(args[position]) for position in trace.positions])
+    count = len(trace.results)
+    values[:count] = map(_as_in_eager, values, trace.results)
+    tracked = captured.tracked
+    if len(values) > count + len(trace.mutated):
+        tracked = _lay_out_bases(captured, values)
+    if tracked:
+        with torch.enable_grad():
+            guarded = _NoBackward.apply([values[place] for place in tracked], *_gradient_sources(args, trace.positions))
+        for place, y in zip(tracked, guarded, strict=True):
+            values[place] = y
+    for position, value in zip(trace.mutated, values[count:], strict=False):
+        (args[position] if value.requires_grad else args[position].detach()).copy_(value)
+    results = [
+        _view(want.view, values, args) if want.view else y for y, want in zip(values, trace.results, strict=False)
+    ]
+    for position, value in captured.plain.items():
+        results.insert(position, value)
+    if captured.grad_mode is not None:
+        torch.set_grad_enabled(captured.grad_mode)
+    return results
+
+
+def _lay_out_bases(captured: Captured, values: list[torch.Tensor]) -> tuple[int, ...]:
+    """Gives the tensors that several results view eager's layout. Returns the places of all that need gradients."""
+    tracked, done = dict.fromkeys(captured.tracked), set()
+    for place, (dtype, device, _, view) in enumerate(captured.trace.results):
+        if view and view.position is None:
+            if view.base not in done:
+                done.add(view.base)
+                base = torch.empty_strided(values[view.base].shape, view.layout, dtype=dtype, device=device)
+                values[view.base] = base.copy_(values[view.base])
+            if place in tracked:
+                tracked[view.base] = None
+    return tuple(tracked)
+
+
+def _view(view: View, values: Sequence[torch.Tensor], args: Sequence[Any]) -> torch.Tensor:
+    base = values[view.base] if view.position is None else args[view.position]
+    if (base.shape, base.stride(), 0) == (view.shape, view.strides, view.offset):
+        return base
+    return base.as_strided(view.shape, view.strides, base.storage_offset() + view.offset)
+
+
+def _as_in_eager(y: torch.Tensor, want: Result) -> torch.Tensor:
+    if want.strides and not want.view:
+        return torch.empty_strided(y.shape, want.strides, dtype=want.dtype, device=want.device).copy_(y)
+    return y if y.dtype == want.dtype and want.device == _CPU else y.to(want.device, want.dtype)
+
+
+def _gradient_sources(args: Sequence[Any], inputs: Sequence[int]) -> list[torch.Tensor]:
+    """The inputs that need gradients; failing those, one weight that does."""
+    sources = [args[position] for position in inputs if args[position].requires_grad]
+    return sources or next(([x] for x in args if getattr(x, "requires_grad", False)), [])

@@ -1,0 +1,84 @@
+"""From the `options=` of torch.compile to one checked value."""
+
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from torch_tpu.compiler.config_file import with_config
+from torch_tpu.ir.errors import TpuError, suggestion
+from torch_tpu.ir.executable import OBJECTIVES
+from torch_tpu.ir.target import PRECISIONS, resolve_target
+from torch_tpu.quant.calibration.table import CalibrationTable
+from torch_tpu.quant.policy import Policy
+from torch_tpu.quant.scales import SCHEMES
+
+_CHOICES = {  # the default comes first
+    "precision": ("auto", *PRECISIONS),
+    "scheme": SCHEMES,
+    "fallback": ("warn", "error"),
+    "engine": ("device", "reference"),
+    "objective": OBJECTIVES,
+}
+_OTHERS = ("target", "overrides", "calibration", "equalise", "dump_dir", "config")
+
+
+@dataclass(frozen=True)
+class Settings:
+    policy: Policy
+    fallback: str = "warn"
+    engine: str = "device"
+    objective: str = "cycles"
+    dump_dir: Path | None = None
+
+    def __deepcopy__(self, memo: Any) -> "Settings":
+        return self
+
+
+def parse_options(options: Any = None, mode: str | None = None) -> Settings:
+    if mode is not None:
+        raise TpuError(f"mode={mode!r} belongs to the inductor backend. Remove it; this backend takes options= only.")
+    options = {} if options is None else with_config(options)
+    if not isinstance(options, Mapping):
+        raise TpuError(f"options is a {type(options).__name__}. Pass a dict.")
+    for key in options:
+        _choice("option", key, (*_CHOICES, *_OTHERS))
+    chosen = {key: _choice(key, options.get(key, values[0]), values) for key, values in _CHOICES.items()}
+    target, overrides = resolve_target(options.get("target", "edge")), parse_overrides(options.get("overrides"))
+    for precision in (chosen["precision"], *(precision for _, precision in overrides)):
+        if precision not in ("auto", *target.precisions):
+            raise TpuError(
+                f"The target {target.name!r} has no {precision}. "
+                f"Choose from {', '.join(target.precisions)}, or use another target."
+            )
+    if not isinstance(equalise := options.get("equalise", True), bool):
+        raise TpuError(f"The option equalise is {equalise!r}. Pass True or False.")
+    table = options.get("calibration")
+    if table is not None and not isinstance(table, CalibrationTable):
+        table = CalibrationTable.load(_path("calibration", table, "a CalibrationTable or the path of one"))
+    dump_dir = None if options.get("dump_dir") is None else _path("dump_dir", options["dump_dir"], "a folder's path")
+    contents = None if table is None else table._contents
+    policy = Policy(target, chosen["precision"], overrides, chosen["scheme"], equalise, contents)
+    return Settings(policy, chosen["fallback"], chosen["engine"], chosen["objective"], dump_dir)
+
+
+def parse_overrides(overrides: Any) -> tuple[tuple[str, str], ...]:
+    overrides = {} if overrides is None else overrides
+    if not isinstance(overrides, Mapping) or not all(isinstance(pattern, str) for pattern in overrides):
+        raise TpuError("overrides maps globs of module names to precisions. Pass a dict such as {'layer4.*': 'bf16'}.")
+    return tuple(
+        (pattern, _choice(f"precision for {pattern!r}", name, PRECISIONS)) for pattern, name in overrides.items()
+    )
+
+
+def _choice(what: str, value: Any, choices: Iterable[str]) -> str:
+    if not isinstance(value, str) or value not in choices:
+        raise TpuError(f"Unknown {what}: {value!r}. {suggestion(value, choices)}")
+    return value
+
+
+def _path(option: str, value: Any, wanted: str) -> Path:
+    if not isinstance(value, str | os.PathLike):
+        raise TpuError(f"The option {option} is a {type(value).__name__}. Pass {wanted}.")
+    return Path(value)

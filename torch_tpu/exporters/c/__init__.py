@@ -1,0 +1,1 @@
+"""A program as a folder of C99."""

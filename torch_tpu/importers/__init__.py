@@ -1,0 +1,1 @@
+"""Turn other tools' models into an `nn.Module` whose trained quantisers are `fake_quant` calls."""

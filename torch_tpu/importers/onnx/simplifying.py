@@ -1,0 +1,94 @@
+"""One sweep over a graph that evaluates constant nodes and restates quantised ones, followed by the fusions."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+import torch
+from onnx import helper
+
+from torch_tpu.importers.onnx import qlinear
+from torch_tpu.importers.onnx.building import blaming, tensor_layer
+from torch_tpu.importers.onnx.fusing import fuse
+from torch_tpu.importers.onnx.graph import Graph, Node, to_array
+from torch_tpu.importers.onnx.qdq import QdqRewriter
+from torch_tpu.importers.onnx.registry import OPS
+from torch_tpu.ir.errors import TpuError
+
+MAX_FOLDED_BYTES = 2**32  # over all the constants that import computes
+_SIZED_BY_VALUES = {"ConstantOfShape", "Expand", "Tile", "Range", "Pad", "Resize", "OneHot"}
+_NEVER_FOLDED = {":FakeQuant", "If", "SplitToSequence", "SequenceConstruct"}
+
+
+def simplify(graph: Graph, outer: dict[str, np.ndarray] | None = None) -> Graph:
+    sweep = _Sweep((outer or {}) | graph.constants)
+    for node in graph.nodes:
+        sweep.visit(node)
+    return fuse(replace(graph, nodes=tuple(sweep.nodes), constants=sweep.constants).pruned()).pruned()
+
+
+class _Sweep:
+    def __init__(self, constants: dict[str, np.ndarray]) -> None:
+        self.constants = constants
+        self.nodes: list[Node] = []
+        self.qdq = QdqRewriter(constants)
+        self.folded_bytes = 0
+
+    def visit(self, node: Node) -> None:
+        if node.op == "If":
+            self.visit_choice(node)
+            return
+        with blaming(node):
+            for part in qlinear.expand(node):
+                for restated in self.qdq.rewrite(self.with_known_type(part)):
+                    is_constant = all(name in self.constants for name in restated.inputs if name)
+                    if is_constant and restated.op not in _NEVER_FOLDED:
+                        self.fold(restated)
+                    else:
+                        self.nodes.append(restated)
+
+    def with_known_type(self, node: Node) -> Node:
+        """A CastLike against a constant is a Cast, which arithmetic on sizes can pass through."""
+        if node.op != "CastLike" or node.inputs[1] not in self.constants:
+            return node
+        to = helper.np_dtype_to_tensor_dtype(self.constants[node.inputs[1]].dtype)
+        return replace(node, op="Cast", inputs=node.inputs[:1], attributes={"to": to})
+
+    def visit_choice(self, node: Node) -> None:
+        if node.inputs[0] not in self.constants:
+            branches = {key: simplify(branch, self.constants) for key, branch in node.branches().items()}
+            self.nodes.append(replace(node, attributes=branches))
+            return
+        branch = node.attributes["then_branch" if self.constants[node.inputs[0]].any() else "else_branch"]
+        self.constants.update(branch.constants)
+        for inner in branch.nodes:
+            self.visit(inner)
+        for port, name in zip(branch.outputs, node.outputs, strict=True):
+            self.visit(Node("Identity", node.name, (port.name,), (name,)))
+
+    def fold(self, node: Node) -> None:
+        if node.op == "Identity":
+            self.constants[node.outputs[0]] = self.constants[node.inputs[0]]
+            return
+        most = OPS[node.op].max_outputs
+        node = replace(node, outputs=node.outputs[:most])
+        sizes = [max(self.constants[name].size, 1) for name in node.inputs if name]
+        if node.op in _SIZED_BY_VALUES or max(math.prod(sizes), sum(sizes)) * 8 > MAX_FOLDED_BYTES:
+            with torch.device("meta"):
+                self.require_room(self.evaluate(node, "meta"))
+        results = self.evaluate(node, "cpu")
+        self.folded_bytes += self.require_room(results)
+        self.constants.update((name, to_array(x)) for name, x in zip(node.outputs, results, strict=False) if name)
+
+    def evaluate(self, node: Node, device: str) -> list[torch.Tensor]:
+        with torch.autocast("cpu", enabled=False):
+            result = tensor_layer(node, self.constants, {}, None).to(device)()
+        return [result] if OPS[node.op].max_outputs == 1 else list(result)
+
+    def require_room(self, results: list[torch.Tensor]) -> int:
+        needed = sum(result.numel() * result.element_size() for result in results)
+        if self.folded_bytes + needed > MAX_FOLDED_BYTES:
+            raise TpuError(
+                f"the constants computed up to here pass the limit of {MAX_FOLDED_BYTES:,} bytes. Check its sizes"
+            )
+        return needed

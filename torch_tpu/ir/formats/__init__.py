@@ -1,0 +1,1 @@
+"""The IR as files and as text."""

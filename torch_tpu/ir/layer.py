@@ -1,0 +1,21 @@
+"""Which part of the user's model a value comes from."""
+
+from dataclasses import dataclass, replace
+
+
+@dataclass(frozen=True)
+class Layer:
+    """Where a node comes from. `name` is for people; `key` names its value in a calibration table."""
+
+    name: str = ""
+    key: str = ""
+    paths: tuple[str, ...] = ()  # every module and layer name that the node answers to
+    source: str = ""
+    site: str = ""  # a digest of the source line, for ops that belong to no module of their own
+
+    def __str__(self) -> str:
+        return f"{self.name} ({self.source})" if self.source else self.name
+
+    def followed_by(self, last: "Layer") -> "Layer":
+        """The layer of a fused node: it goes by its first op's name, and computes its last op's value."""
+        return replace(self, key=last.key, site=last.site, paths=(*self.paths, *last.paths))

@@ -1,0 +1,1 @@
+"""Integer weights, and how they are rounded."""

@@ -1,0 +1,1 @@
+"""Tools that win accuracy back: refined weights, and the search for precisions."""
