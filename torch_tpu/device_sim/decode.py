@@ -1,46 +1,20 @@
 """From an executable's commands to launches."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from torch_tpu.device_sim.codegen.isa import Isa
 from torch_tpu.device_sim.kernels import (
-    channelwise,
-    convert,
     dma,
-    elementwise,
-    formula,
-    lookup,
-    matrix,
-    reduce,
-    rowwise,
 )
 from torch_tpu.device_sim.kernels.launch import Launch, Launcher, with_lookahead
+from torch_tpu.device_sim.launchers import LAUNCHERS
 from torch_tpu.device_sim.memories import AddressMap
-from torch_tpu.ir import ops
 from torch_tpu.ir.commands import DDR, Compute, Dma, GatherRows, Repeat, View
 from torch_tpu.ir.executable import Executable
 from torch_tpu.ir.packing import parameter_layout
 
 Access = tuple[int, int, int]  # a memory, and a range of its bytes
-
-_LAUNCHERS: dict[type[ops.Op], Callable[[Any, Isa], Launcher]] = {
-    ops.Conv: lambda op, isa: (channelwise.channelwise_launcher if op.depthwise else matrix.conv_launcher)(op, isa),
-    ops.Pool: channelwise.channelwise_launcher,
-    ops.MatMul: matrix.matmul_launcher,
-    ops.Reduce: reduce.reduce_launcher,
-    ops.Resample: reduce.resample_launcher,
-    ops.WeightedSum: elementwise.arithmetic_launcher,
-    ops.Mul: elementwise.arithmetic_launcher,
-    ops.Div: elementwise.arithmetic_launcher,
-    ops.Pairwise: elementwise.pairwise_launcher,
-    ops.Select: elementwise.select_launcher,
-    ops.Lookup: lookup.lookup_launcher,
-    ops.Formula: formula.formula_launcher,
-    ops.Softmax: rowwise.softmax_launcher,
-    ops.Norm: rowwise.norm_launcher,
-    ops.Convert: convert.convert_launcher,
-}
 
 
 class Task(NamedTuple):
@@ -105,7 +79,7 @@ class Decoder:
     def _parameters(self, command: Compute) -> list[View]:
         if command.op not in self._launchers:
             op = self._executable.ops[command.op]
-            self._launchers[command.op] = _LAUNCHERS[type(op)](op, self._isa), parameter_layout(op)
+            self._launchers[command.op] = LAUNCHERS[type(op)](op, self._isa), parameter_layout(op)
         tile = tuple((start, start + size) for start, size in zip(command.origin, command.output.shape, strict=True))
         low, high = self._launchers[command.op][1].span(tile)
         return [View(command.output.memory, command.parameters, (high - low,), (1,), 1)] if high > low else []

@@ -20,7 +20,7 @@ from torch_tpu.ir.files import write_atomically
 Emitter = Callable[..., None]
 
 _PACKAGE = Path(__file__).parents[2]
-_SOURCES = ("device_sim/codegen/*.py", "device_sim/kernels/*.py", "ir/ops.py", "ir/tensors.py", "ir/packing.py")
+_SOURCES = ("device_sim/codegen/*.py", "device_sim/kernels/*.py", "ir/ops/*.py", "ir/tensors.py", "ir/packing.py")
 _DIGEST_BYTES = hashlib.sha256().digest_size
 
 _lock = threading.RLock()

@@ -1,0 +1,69 @@
+"""The op set. Each op states its rules, the input that an output tile needs, and how large its terms can be.
+
+An arithmetic op has float inputs and an `Affine` epilogue, or integer inputs and a `Requant`. Integer inputs count as
+q − zero_point, so padding counts as 0. Float ops compute in f32, whatever their storage. `device_sim/reference/` is
+the specification of each op's arithmetic.
+"""
+
+from torch_tpu.ir.ops.base import KINDS, Op, Rules
+from torch_tpu.ir.ops.elementwise import (
+    FORMULA_ARITY,
+    MAX_FORMULA_STEPS,
+    Convert,
+    Div,
+    Formula,
+    Lookup,
+    Mul,
+    Pairwise,
+    Select,
+    Step,
+    WeightedSum,
+)
+from torch_tpu.ir.ops.movement import Concat, Gather, Movement, Reshape, Strided
+from torch_tpu.ir.ops.reductions import (
+    EXP2_BITS,
+    EXP2_CUBIC,
+    NORM_BITS,
+    SOFTMAX_BITS,
+    MatMul,
+    Norm,
+    Reduce,
+    RowWise,
+    Softmax,
+)
+from torch_tpu.ir.ops.windows import Conv, Pool, Resample, Windowed
+
+__all__ = [
+    "EXP2_BITS",
+    "EXP2_CUBIC",
+    "FORMULA_ARITY",
+    "KINDS",
+    "MAX_FORMULA_STEPS",
+    "NORM_BITS",
+    "SOFTMAX_BITS",
+    "Concat",
+    "Conv",
+    "Convert",
+    "Div",
+    "Formula",
+    "Gather",
+    "Lookup",
+    "MatMul",
+    "Movement",
+    "Mul",
+    "Norm",
+    "Op",
+    "Pairwise",
+    "Pool",
+    "Reduce",
+    "Resample",
+    "Reshape",
+    "RowWise",
+    "Rules",
+    "Select",
+    "Softmax",
+    "Step",
+    "Strided",
+    "WeightedSum",
+    "Windowed",
+]

@@ -1,0 +1,139 @@
+"""Ops that combine whole axes or rows."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from torch_tpu.ir.ops.base import MATRIX_INPUTS, Op, Rules, broadcasts, follow, same_storage
+from torch_tpu.ir.reach import WHOLE, Reach
+from torch_tpu.ir.tensors import DType
+
+SOFTMAX_BITS = 22  # fraction bits of a Softmax term
+NORM_BITS = 16  # fraction bits of a Norm term
+EXP2_BITS = 15  # fraction bits of the exponent inside Softmax
+EXP2_CUBIC = (22663, 7576, 1297)  # 2^−f ≈ 1 − f (a − f (b − f c)) on [0, 1), with EXP2_BITS fraction bits
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class MatMul(Op, kind="matmul"):
+    """[..., M, K] × [..., K, N], or × [..., N, K] if `transposed`. Batch axes broadcast."""
+
+    transposed: bool = False
+    arity = (2, 2)
+
+    @property
+    def terms(self) -> int:
+        return 1
+
+    @property
+    def depth(self) -> int:
+        return self.inputs[0].shape[-1]
+
+    @property
+    def macs(self) -> int:
+        return self.output.size * self.depth
+
+    def reach(self, index: int) -> tuple[Reach, ...]:
+        rank = len(self.output.shape)
+        batch = follow(self.inputs[index].shape[:-2], self.output.shape)
+        if index == 0:
+            return (*batch, Reach(rank - 2), WHOLE)
+        return (*batch, Reach(rank - 1), WHOLE) if self.transposed else (*batch, WHOLE, Reach(rank - 1))
+
+    def term_bounds(self) -> list[int | np.ndarray]:
+        return [self.depth * self.inputs[0].type.magnitude * self.inputs[1].type.magnitude]
+
+    def rules(self) -> Rules:
+        a, b, out = self.inputs[0].shape, self.inputs[1].shape, self.output.shape
+        yield len(a) == len(b) == len(out) >= 2 and broadcasts([a[:-2], b[:-2]], out[:-2]), "batch axes broadcast"
+        yield a[-2] == out[-2] and b[-2:] == (a[-1], out[-1])[:: -1 if self.transposed else 1], "the matrices fit"
+        yield all(x.dtype.is_float or x.dtype in MATRIX_INPUTS for x in self.inputs), "integer inputs are U8 or I16"
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Reduce(Op, kind="reduce"):
+    """Shrinks consecutive `axes` to size 1 by "sum", "max", "min", "argmax" or "argmin" (the first, flattened)."""
+
+    mode: str
+    axes: tuple[int, ...]
+
+    @property
+    def terms(self) -> int:
+        return int(self.mode == "sum")
+
+    @property
+    def depth(self) -> int:
+        return math.prod(self.inputs[0].shape[axis] for axis in self.axes)
+
+    def term_bounds(self) -> list[int | np.ndarray]:
+        return [self.depth * self.inputs[0].type.magnitude]
+
+    def rules(self) -> Rules:
+        x, axes = self.inputs[0], self.axes
+        yield self.mode in ("sum", "max", "min", "argmax", "argmin"), "the mode is known"
+        yield bool(axes) and axes == tuple(range(len(x.shape)))[axes[0] : axes[0] + len(axes)], "axes are consecutive"
+        yield self.output.shape == tuple(1 if i in axes else n for i, n in enumerate(x.shape)), "the axes shrink to 1"
+        if self.mode in ("max", "min"):
+            yield same_storage(x, self.output)
+        yield not self.mode.startswith("arg") or self.output.dtype is DType.I32, "positions are I32"
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class RowWise(Op):
+    """Works on whole rows of the last axis."""
+
+    @property
+    def terms(self) -> int:
+        return 1
+
+    @property
+    def whole_axes(self) -> tuple[int, ...]:
+        return (len(self.output.shape) - 1,)
+
+    def rules(self) -> Rules:
+        yield from super().rules()
+        yield self.inputs[0].shape == self.output.shape, "the shape is kept"
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Softmax(RowWise, kind="softmax"):
+    """The term is softmax(x), and exactly 0 where the optional BOOL input is false, in a row with none true too.
+
+    In integers, min(row max − x, exp_limit) × exp_multiplier >> exp_rshift is the base-2 exponent.
+    """
+
+    exp_multiplier: int = 0
+    exp_rshift: int = 0
+    exp_limit: int = 0
+    arity = (1, 2)
+
+    def term_bounds(self) -> list[int | np.ndarray]:
+        return [1 << SOFTMAX_BITS]
+
+    def rules(self) -> Rules:
+        yield from super().rules()
+        yield all(mask.dtype is DType.BOOL for mask in self.inputs[1:]), "the mask is BOOL"
+        yield self.inputs[0].dtype.is_float or self.inputs[0].dtype in MATRIX_INPUTS, "integer inputs are U8 or I16"
+        yield 0 <= self.exp_limit < 2**16 and 0 <= self.exp_rshift < 32, "the exponent's limit and shift are in range"
+        yield 0 <= self.exp_multiplier * max(self.exp_limit, 1) < 2**31, "the exponent fits 32 bits"
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Norm(RowWise, kind="norm"):
+    """The term is (x − mean) / √(variance + eps); without `centre` the mean counts as 0, which is RMSNorm.
+
+    In integers, `int_eps` is eps × (row length / scale)².
+    """
+
+    centre: bool
+    eps: float
+    int_eps: int = 1
+
+    def term_bounds(self) -> list[int | np.ndarray]:
+        return [math.isqrt(self.output.shape[-1]) + 2 << NORM_BITS]
+
+    def rules(self) -> Rules:
+        yield from super().rules()
+        yield self.output.shape[-1] * self.inputs[0].type.magnitude <= 2**30, "a row's sum fits 31 bits"
+        yield 1 <= self.int_eps <= 2**60 and self.eps >= 0, "eps is in range"
