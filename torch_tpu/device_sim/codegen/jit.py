@@ -1,8 +1,13 @@
-"""Compiles kernels on first need, keeps their object code on disk, and loads it."""
+"""Compiles kernels on first need, keeps their object code on disk, and loads it.
+
+Object code is filed under a digest of the IR that it came from, so it outlives any edit that leaves a kernel alone.
+Emitting IR takes time too, so an index, which belongs to one version of the whole package, remembers those digests.
+"""
 
 import contextlib
 import functools
 import hashlib
+import importlib.resources
 import os
 import threading
 from collections.abc import Callable, Hashable
@@ -11,6 +16,7 @@ from typing import Any
 
 import llvmlite
 import llvmlite.binding as llvm
+import platformdirs
 
 from torch_tpu.device_sim.codegen.builder import Builder
 from torch_tpu.device_sim.codegen.isa import Isa
@@ -19,8 +25,7 @@ from torch_tpu.ir.files import write_atomically
 
 Emitter = Callable[..., None]
 
-_PACKAGE = Path(__file__).parents[2]
-_SOURCES = ("device_sim/codegen/*.py", "device_sim/kernels/*.py", "ir/ops/*.py", "ir/tensors.py", "ir/packing.py")
+_COMPILER = (llvmlite.__version__, llvm.llvm_version_info, llvm.get_process_triple())
 _DIGEST_BYTES = hashlib.sha256().digest_size
 
 _lock = threading.RLock()
@@ -31,14 +36,16 @@ os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_i
 
 
 def source_digest(package: Path) -> str:
-    """Names everything that decides the machine code, apart from a kernel's own choices."""
-    digest = hashlib.sha256(f"{llvmlite.__version__} {llvm.llvm_version_info} {llvm.get_process_triple()}".encode())
-    for path in sorted(path for pattern in _SOURCES for path in package.glob(pattern)):
-        digest.update(path.read_bytes())
-    return digest.hexdigest()[:20]
+    """Changes with any of the package's source, wherever that lies."""
+    return _digest([hashlib.sha256(path.read_bytes()).digest() for path in sorted(package.rglob("*.py"))])
 
 
-_VERSION = source_digest(_PACKAGE)
+def _digest(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:24]
+
+
+_VERSION = source_digest(Path(str(importlib.resources.files("torch_tpu"))))
+_RECIPE = _digest(_COMPILER, Path(__file__).read_bytes())  # this file alone says how IR becomes machine code
 
 
 def kernel(emit: Emitter, isa: Isa, *choices: Hashable) -> int:
@@ -54,22 +61,35 @@ def kernel(emit: Emitter, isa: Isa, *choices: Hashable) -> int:
 def assembly(emit: Emitter, isa: Isa, *choices: Hashable) -> str:
     """A kernel's assembly text, for any CPU that LLVM knows."""
     with _lock:
-        return str(_machine(isa).emit_assembly(_optimised(emit, isa, choices)))
+        return str(_machine(isa).emit_assembly(_optimised(_emitted(emit, isa, choices), isa)))
 
 
 def _load(emit: Emitter, isa: Isa, choices: tuple[Hashable, ...]) -> tuple[int, Any]:
-    name = hashlib.sha256(repr((emit.__module__, emit.__name__, isa, choices)).encode()).hexdigest()[:24]
-    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    path = Path(home, "torch_tpu", "kernels", _VERSION, f"{emit.__name__}-{name}")
-    code = _read(path)
-    if code is None:
-        code = _machine(isa).emit_object(_optimised(emit, isa, choices))
-        with contextlib.suppress(OSError, TpuError):  # without a writable cache, each process compiles for itself
-            path.parent.mkdir(parents=True, exist_ok=True)
-            write_atomically(path, hashlib.sha256(code).digest() + code)
+    code = _object_code(emit, isa, choices)
     builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process().export_symbol(emit.__name__)
-    library = builder.link(_linker(), f"{name}-{os.urandom(4).hex()}")  # an interrupted link keeps its name taken
+    library = builder.link(_linker(), os.urandom(12).hex())  # an interrupted link keeps its name taken
     return library[emit.__name__], library
+
+
+def _object_code(emit: Emitter, isa: Isa, choices: tuple[Hashable, ...]) -> bytes:
+    cache = platformdirs.user_cache_path("torch_tpu") / "kernels"
+    entry = cache / "index" / _VERSION / _digest(_RECIPE, emit.__module__, emit.__name__, isa, choices)
+    if (known := _read(entry)) and (code := _read(cache / "objects" / known.decode())):
+        return code
+    text = _emitted(emit, isa, choices)
+    name = f"{emit.__name__}-{_digest(_RECIPE, isa.triple, isa.features, text)}"
+    code = _read(cache / "objects" / name)
+    if code is None:
+        code = _machine(isa).emit_object(_optimised(text, isa))
+        _write(cache / "objects" / name, code)
+    _write(entry, name.encode())
+    return code
+
+
+def _write(path: Path, content: bytes) -> None:
+    with contextlib.suppress(OSError, TpuError):  # without a writable cache, each process compiles for itself
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(path, hashlib.sha256(content).digest() + content)
 
 
 def _read(path: Path) -> bytes | None:
@@ -77,16 +97,19 @@ def _read(path: Path) -> bytes | None:
         content = path.read_bytes()
     except OSError:
         return None
-    digest, code = content[:_DIGEST_BYTES], content[_DIGEST_BYTES:]
-    return code if hashlib.sha256(code).digest() == digest else None
+    digest, rest = content[:_DIGEST_BYTES], content[_DIGEST_BYTES:]
+    return rest if hashlib.sha256(rest).digest() == digest else None
 
 
-def _optimised(emit: Emitter, isa: Isa, choices: tuple[Hashable, ...]) -> Any:
-    builder, machine = Builder(isa, emit.__name__), _machine(isa)
+def _emitted(emit: Emitter, isa: Isa, choices: tuple[Hashable, ...]) -> str:
+    builder = Builder(isa, emit.__name__)
     emit(builder, *choices)
-    source = builder.close()
-    source.triple, source.data_layout = machine.triple, str(machine.target_data)
-    module = llvm.parse_assembly(str(source))
+    return str(builder.close())
+
+
+def _optimised(text: str, isa: Isa) -> Any:
+    module, machine = llvm.parse_assembly(text), _machine(isa)
+    module.triple, module.data_layout = machine.triple, str(machine.target_data)
     module.verify()
     tuning = llvm.create_pipeline_tuning_options(speed_level=1)
     tuning.loop_vectorization = tuning.slp_vectorization = tuning.loop_unrolling = tuning.loop_interleaving = False
@@ -99,7 +122,7 @@ def _optimised(emit: Emitter, isa: Isa, choices: tuple[Hashable, ...]) -> Any:
 def _machine(isa: Isa) -> Any:
     _initialise()
     target = llvm.Target.from_triple(isa.triple or llvm.get_process_triple())
-    tuning = ["fast-dpwssd"] * ("avx512vnni" in isa.features)  # or LLVM splits that instruction in two
+    tuning = ["fast-dpwssd"] * any("vnni" in name for name in isa.features)  # or LLVM splits that instruction in two
     features = ",".join(f"+{feature}" for feature in (*isa.features, *tuning))
     return target.create_target_machine(features=features, opt=2, reloc="pic", codemodel="small")
 
