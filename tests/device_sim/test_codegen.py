@@ -2,7 +2,6 @@
 
 import os
 import re
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -11,20 +10,8 @@ import pytest
 
 import torch_tpu
 from torch_tpu.device_sim.codegen import isa, jit
-from torch_tpu.device_sim.kernels import (
-    channelwise,
-    convert,
-    dma,
-    elementwise,
-    epilogue,
-    formula,
-    lookup,
-    loop,
-    matrix,
-    reduce,
-    rowwise,
-    staging,
-)
+from torch_tpu.device_sim.kernels import convert, dma, elementwise, epilogue, formula, lookup, loop, reduce, rowwise
+from torch_tpu.device_sim.kernels.windowed import channelwise, matrix, staging
 from torch_tpu.ir.errors import TpuError
 from torch_tpu.ir.tensors import DType
 
@@ -99,8 +86,12 @@ from torch_tpu.device_sim.codegen import isa, jit
 import torch_tpu.device_sim.device
 
 def add_seven(k):
-    print("compiled")
+    print("emitted")
     k.fault.set(k.arguments[0] + 7)
+
+optimised = jit._optimised
+jit._optimised = lambda *args: print("compiled") or optimised(*args)
+# an edit
 
 print(ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)(jit.kernel(add_seven, isa.choose(None)))(35))
 assert "torch" not in sys.modules
@@ -115,17 +106,24 @@ def run_with_cache(folder, script=SCRIPT):
 
 
 def test_a_later_process_loads_the_cache_and_replaces_a_damaged_file(tmp_path):
-    assert run_with_cache(tmp_path) == ["compiled", "42"]
+    assert run_with_cache(tmp_path) == ["emitted", "compiled", "42"]
     assert run_with_cache(tmp_path) == ["42"]
-    (cached,) = (path for path in tmp_path.rglob("*") if path.is_file())
+    (cached,) = tmp_path.rglob("add_seven*")
     cached.write_bytes(cached.read_bytes()[:-40])
-    assert run_with_cache(tmp_path) == ["compiled", "42"]
+    assert run_with_cache(tmp_path) == ["emitted", "compiled", "42"]
     assert run_with_cache(tmp_path) == ["42"]
+
+
+def test_after_an_edit_only_a_kernel_that_changed_is_compiled_again(tmp_path):
+    run_with_cache(tmp_path)
+    assert run_with_cache(tmp_path, SCRIPT.replace("# an edit", "jit._VERSION = 'b'")) == ["emitted", "42"]
+    changed = SCRIPT.replace("# an edit", "jit._VERSION = 'c'").replace("+ 7", "+ 8")
+    assert run_with_cache(tmp_path, changed) == ["emitted", "compiled", "43"]
 
 
 def test_a_cache_that_cannot_be_written_only_costs_time(tmp_path):
     (tmp_path / "file").touch()
-    assert run_with_cache(tmp_path / "file") == ["compiled", "42"]
+    assert run_with_cache(tmp_path / "file") == ["emitted", "compiled", "42"]
 
 
 SCATTERED = """
@@ -156,13 +154,11 @@ def test_a_kernel_links_when_the_free_pages_lie_gigabytes_apart(tmp_path):
     assert run_with_cache(tmp_path, SCATTERED) == ["9", "25", "49"]
 
 
-def test_an_edit_of_any_kernel_source_renames_the_cache(tmp_path):
-    package = shutil.copytree(
-        Path(torch_tpu.__file__).parent, tmp_path / "copy", ignore=shutil.ignore_patterns("*.pyc")
-    )
-    sources = [path for folder in ("codegen", "kernels") for path in (package / "device_sim" / folder).rglob("*.py")]
-    digests = {jit.source_digest(package)}
-    for path in sources:
-        path.write_bytes(path.read_bytes() + b"\n")
-        digests.add(jit.source_digest(package))
-    assert len(digests) == 1 + len(sources) > 10
+def test_an_edit_of_a_source_in_any_folder_renames_the_index(tmp_path):
+    assert jit.source_digest(Path(torch_tpu.__file__).parent) == jit._VERSION
+    digests = {jit.source_digest(tmp_path)}
+    for name, text in [("a.py", "1"), ("a.py", "2"), ("new/folder/b.py", "")]:
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+        digests.add(jit.source_digest(tmp_path))
+    assert len(digests) == 4

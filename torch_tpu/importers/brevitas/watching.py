@@ -14,8 +14,16 @@ from brevitas.proxy.runtime_quant import DynamicActQuantProxyFromInjector
 from brevitas.quant_tensor import IntQuantTensor, _unpack_quant_tensor
 from torch import nn
 
-from torch_tpu.importers.brevitas import frozen
-from torch_tpu.importers.brevitas.frozen import Grid
+from torch_tpu.importers.brevitas.frozen import (
+    BareQuantiser,
+    Bias,
+    Disabled,
+    Grid,
+    Quantiser,
+    RoundedUpsample,
+    Truncation,
+    Unreached,
+)
 from torch_tpu.ir.errors import TpuError
 
 MAX_BITS = 16
@@ -46,7 +54,7 @@ class Watcher:
         raise NotImplementedError
 
     def freeze(self, owner: nn.Module | None) -> nn.Module:
-        return frozen.Unreached(self.path) if self.grid is None else self.replacement(self.grid)
+        return Unreached(self.path) if self.grid is None else self.replacement(self.grid)
 
     def replacement(self, grid: Grid) -> nn.Module:
         raise NotImplementedError
@@ -118,7 +126,7 @@ class ActivationWatcher(Watcher):
     def replacement(self, grid: Grid) -> nn.Module:
         activation = _activation_of(self.module)
         clamps_anyway = type(activation) is nn.ReLU and bool((grid.zero_point <= grid.qmin).all())
-        return frozen.Quantiser(grid, None if clamps_anyway else activation)
+        return Quantiser(grid, None if clamps_anyway else activation)
 
 
 class BareWatcher(ActivationWatcher):
@@ -126,7 +134,7 @@ class BareWatcher(ActivationWatcher):
         return self.module
 
     def replacement(self, grid: Grid) -> nn.Module:
-        return frozen.BareQuantiser(grid)
+        return BareQuantiser(grid)
 
 
 class WeightWatcher(Watcher):
@@ -150,7 +158,7 @@ class WeightWatcher(Watcher):
             )
 
     def replacement(self, grid: Grid) -> nn.Module:
-        return frozen.Quantiser(grid, chosen=None if self.is_nearest else self.first)
+        return Quantiser(grid, chosen=None if self.is_nearest else self.first)
 
 
 class BiasWatcher(Watcher):
@@ -173,8 +181,8 @@ class BiasWatcher(Watcher):
         if value is None and len(self.values) == 1 and len(self.module.tracked_module_list) == 1:
             (value,) = self.values.values()
         if value is None:
-            return frozen.Unreached(self.path)
-        return frozen.Bias(value, self.path, self.module.requires_input_scale)
+            return Unreached(self.path)
+        return Bias(value, self.path, self.module.requires_input_scale)
 
 
 class TruncationWatcher(Watcher):
@@ -190,7 +198,7 @@ class TruncationWatcher(Watcher):
         self.require_match(grid, x.value, result.value)
 
     def replacement(self, grid: Grid) -> nn.Module:
-        return frozen.Truncation(grid, self.path)
+        return Truncation(grid, self.path)
 
 
 class UpsampleWatcher(Watcher):
@@ -202,12 +210,12 @@ class UpsampleWatcher(Watcher):
         self.keep(replace(grid, qmin=qmin, qmax=qmax, rounding="half_even"))
 
     def replacement(self, grid: Grid) -> nn.Module:
-        return frozen.RoundedUpsample(grid, self.module, self.path)
+        return RoundedUpsample(grid, self.module, self.path)
 
 
 class DisabledWatcher(Watcher):
     def freeze(self, owner: nn.Module | None) -> nn.Module:
-        return frozen.Disabled(_activation_of(self.module), getattr(self.module, "is_passthrough_act", True))
+        return Disabled(_activation_of(self.module), getattr(self.module, "is_passthrough_act", True))
 
 
 def watch(path: str, module: Any) -> Watcher | None:

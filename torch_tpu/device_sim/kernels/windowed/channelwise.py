@@ -10,13 +10,13 @@ from torch_tpu.device_sim.codegen.isa import Isa
 from torch_tpu.device_sim.codegen.jit import kernel
 from torch_tpu.device_sim.codegen.primitives import PAIRED_ORDER, dot_pairs, paired
 from torch_tpu.device_sim.codegen.values import F32, I16, LANES, Type, Value, bits_of, vector
-from torch_tpu.device_sim.kernels.depthwise import depthwise_quads
 from torch_tpu.device_sim.kernels.epilogue import Epilogue, finish_rows
 from torch_tpu.device_sim.kernels.launch import Launch, Launcher
-from torch_tpu.device_sim.kernels.sliding import Slider, Summation, tap_weights
 from torch_tpu.device_sim.kernels.storage import encode, extreme, load, store_strided, stored_type, working_type
 from torch_tpu.device_sim.kernels.walk import NO_ENDING
-from torch_tpu.device_sim.kernels.windows import Channels, Piece, WindowPlan, window_geometry
+from torch_tpu.device_sim.kernels.windowed.depthwise import depthwise_quads
+from torch_tpu.device_sim.kernels.windowed.sliding import Slider, Summation, tap_weights
+from torch_tpu.device_sim.kernels.windowed.windows import Channels, Piece, WindowPlan, window_geometry
 from torch_tpu.ir.commands import Compute
 from torch_tpu.ir.ops import Conv, Pool
 from torch_tpu.ir.packing import PANEL, epilogue_bytes

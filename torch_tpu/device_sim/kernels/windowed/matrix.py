@@ -11,7 +11,6 @@ from torch_tpu.device_sim.codegen.isa import Isa
 from torch_tpu.device_sim.codegen.jit import kernel
 from torch_tpu.device_sim.codegen.primitives import dot_pairs, dot_quads
 from torch_tpu.device_sim.codegen.values import F32, I32, I64, LANES, Value, Variable, bits_of, vector
-from torch_tpu.device_sim.kernels import staging
 from torch_tpu.device_sim.kernels.epilogue import BATCH, Ending, Epilogue, finish_panels, finish_rows
 from torch_tpu.device_sim.kernels.launch import (
     LOCAL,
@@ -24,9 +23,10 @@ from torch_tpu.device_sim.kernels.launch import (
     local,
     merged_axes,
 )
-from torch_tpu.device_sim.kernels.staging import STEP_BYTES, Weights, element_bytes
 from torch_tpu.device_sim.kernels.storage import INT32_MAX
-from torch_tpu.device_sim.kernels.windows import (
+from torch_tpu.device_sim.kernels.windowed import staging
+from torch_tpu.device_sim.kernels.windowed.staging import STEP_BYTES, Weights, element_bytes
+from torch_tpu.device_sim.kernels.windowed.windows import (
     COPY_BYTES,
     Axis,
     Channels,

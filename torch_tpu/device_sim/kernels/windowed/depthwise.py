@@ -11,9 +11,9 @@ from torch_tpu.device_sim.codegen.builder import WORD, Builder
 from torch_tpu.device_sim.codegen.primitives import QUAD_ORDER, dot_quads, woven
 from torch_tpu.device_sim.codegen.values import I8, I32, LANES, Value, joined, vector
 from torch_tpu.device_sim.kernels.epilogue import BATCH, Finisher, Form
-from torch_tpu.device_sim.kernels.sliding import Slider, tap_weights
 from torch_tpu.device_sim.kernels.storage import store_strided
-from torch_tpu.device_sim.kernels.windows import Piece
+from torch_tpu.device_sim.kernels.windowed.sliding import Slider, tap_weights
+from torch_tpu.device_sim.kernels.windowed.windows import Piece
 from torch_tpu.ir.tensors import DType
 
 _ORDER = tuple(4 * QUAD_ORDER[lane // 4] + lane % 4 for lane in range(BATCH * LANES))  # its own inverse

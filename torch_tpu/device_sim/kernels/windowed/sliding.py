@@ -7,9 +7,9 @@ from torch_tpu.device_sim.codegen.builder import Builder, Word
 from torch_tpu.device_sim.codegen.values import LANES, Type, Value
 from torch_tpu.device_sim.kernels.epilogue import Ending
 from torch_tpu.device_sim.kernels.launch import Call
-from torch_tpu.device_sim.kernels.staging import nibbles
 from torch_tpu.device_sim.kernels.storage import load
-from torch_tpu.device_sim.kernels.windows import Piece, Windows
+from torch_tpu.device_sim.kernels.windowed.staging import nibbles
+from torch_tpu.device_sim.kernels.windowed.windows import Piece, Windows
 from torch_tpu.ir.packing import PANEL
 from torch_tpu.ir.tensors import DType
 

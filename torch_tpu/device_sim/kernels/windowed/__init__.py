@@ -1,0 +1,1 @@
+"""Kernels whose outputs each read a window of pixels: convolutions, matrix products and pools."""
