@@ -2,8 +2,15 @@
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
+
+from torch_tpu.diagnostics.parts import LEAST_VALUES, part_name, parts_of
+
+_FLAT = 2.0**-13  # values that vary by less than this share of their size are a constant, with float's noise on it
+_SENTINEL = 100.0  # how many times larger than all other values a mask's fill is
+_FILL_SPREAD = 2e-3  # of a fill that was added to values, as -10,000 is
 
 
 @dataclass(frozen=True)
@@ -40,6 +47,69 @@ def similarity(name: str, expected: np.ndarray, actual: np.ndarray) -> Similarit
     middle = math.sqrt(max(signal + other + 2 * product, 0)) / 2
     euclidean = max(1 - math.sqrt(noise) / middle, -1.0) if middle else -1.0
     return Similarity(name, max(min(cosine, 1.0), -1.0), euclidean, _decibels(signal, noise))
+
+
+class Centred(NamedTuple):
+    """The centred cosine of an output's worst part. `part` is its index, such as `[:, 4:84]`, or "" for the whole."""
+
+    cosine: float
+    part: str = ""
+
+
+def centred_cosine(expected: np.ndarray, actual: np.ndarray) -> Centred:
+    """The cosine about the mean, of the whole or of its worst part, so that no offset or loud part hides an error.
+
+    The mean is each sample's, or in a sequence each step's. An error in it counts against the size of the values, as
+    any error in a constant does. Too few values to have a mean get their plain cosine. Shapes, integers and values that
+    are not finite are treated as in `similarity`.
+    """
+    if expected.shape != actual.shape or expected.dtype.kind in "biu" or expected.size < LEAST_VALUES:
+        return Centred(similarity("", expected, actual).cosine)
+    x, y = np.array(expected, np.float64), np.array(actual, np.float64)
+    kept = np.isfinite(x) & np.isfinite(y)
+    if not np.array_equal(x[~kept], y[~kept], equal_nan=True):
+        return Centred(0.0)
+    x[~kept] = y[~kept] = 0
+    found = []
+    if (fills := _sentinels(x)) is not None:
+        found.append(Centred(similarity("", x[fills], y[fills]).cosine))
+        x[fills] = y[fills] = kept[fills] = 0
+    size = _rms(x)
+    for part in parts_of(x):
+        index = np.ix_(*part)
+        found.append(Centred(_about_mean(x[index], y[index], kept[index], size), part_name(part, x.shape)))
+    return min([Centred(_about_mean(x, y, kept, size)), *found], key=lambda each: each.cosine)
+
+
+def _sentinels(x: np.ndarray) -> np.ndarray | None:
+    """Where a mask has put one huge value among the real ones, if it has."""
+    sizes = np.abs(x)
+    peak = sizes.max()
+    fills = sizes >= peak * (1 - _FILL_SPREAD)
+    return fills if peak > _SENTINEL and 0 < sizes.max(where=~fills, initial=0) < peak / _SENTINEL else None
+
+
+def _about_mean(x: np.ndarray, y: np.ndarray, kept: np.ndarray, whole_size: float) -> float:
+    """Both arrays are zero where not `kept`, and are overwritten. `whole_size` is that of the output they are from."""
+    size, error = _rms(x), _rms(x - y)
+    if not error:
+        return 1.0
+    by_step = x.ndim <= 3 and x.shape[-1] >= LEAST_VALUES
+    by_sample = x.size // len(x) >= LEAST_VALUES
+    axes = (x.ndim - 1,) if by_step else tuple(range(by_sample, x.ndim))
+    counts = np.maximum(kept.sum(axes, keepdims=True), 1)
+    means = [values.sum(axes, keepdims=True) / counts for values in (x, y)]
+    for values, mean in zip((x, y), means, strict=True):
+        np.subtract(values, mean, out=values, where=kept)
+    spread, other = _rms(x), _rms(y)
+    if spread <= _FLAT * size:
+        return whole_size / math.hypot(whole_size, error)
+    cosine = float(np.vdot(x, y)) / x.size / spread / other if other else 0.0
+    return max(min(cosine, 1.0), -1.0) * size / math.hypot(size, _rms(means[0] - means[1]))
+
+
+def _rms(values: np.ndarray) -> float:
+    return float(np.linalg.norm(values)) / math.sqrt(values.size)
 
 
 def _decibels(signal: float, noise: float) -> float:
