@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+import numpy as np
+
 from torch_tpu.ir.errors import TpuError
 from torch_tpu.ir.ops import Op, Rules
 from torch_tpu.ir.tensors import Shape, Tensor
@@ -40,12 +42,61 @@ class Port:
 
 
 @dataclass(frozen=True, eq=False)
+class State:
+    """A value that one run leaves for the next.
+
+    `initial` is as the user sees it: f32 for a float port, else i64. It has the port's shape, or one element for all.
+    """
+
+    name: str
+    initial: np.ndarray
+
+    @staticmethod
+    def of(name: str, value: np.ndarray) -> "State":
+        """Keeps a copy of `value`, or just one element if all are alike, as in an empty cache."""
+        first = value.flat[:1]
+        kept = first if (value == first).all() else value
+        return State(name, kept.astype(np.int64 if value.dtype.kind in "biu" else np.float32, order="C"))
+
+    def value_at(self, port: Port) -> np.ndarray:
+        """The initial value as an array for `port`, which cannot be written."""
+        typed = self.initial.astype(np.float32 if port.is_float else port.dtype, copy=False)
+        return np.broadcast_to(typed, port.shape or (1,)).reshape(port.shape)
+
+
+@dataclass(frozen=True, eq=False)
 class Graph:
-    """Ops in an order in which they can run. An output may be an input or a constant, and may appear twice."""
+    """Ops in an order in which they can run. An output may be an input or a constant, and may appear twice.
+
+    The inputs are the call's arguments, then the old value of each of `states`. The outputs are the call's results,
+    then the new value of each argument whose index is in `writes`, then the new value of each state. A state's two
+    ports agree in shape, order, dtype and tensor type, so its stored values pass from run to run as they are.
+    """
 
     inputs: tuple[Port, ...]
     ops: tuple[Op, ...]
     outputs: tuple[Port, ...]
+    states: tuple[State, ...] = ()
+    writes: tuple[int, ...] = ()
+
+    @property
+    def arguments(self) -> tuple[Port, ...]:
+        return self.inputs[: len(self.inputs) - len(self.states)]
+
+    @property
+    def results(self) -> tuple[Port, ...]:
+        return self.outputs[: len(self.outputs) - len(self.states) - len(self.writes)]
+
+    @property
+    def returned(self) -> tuple[Port, ...]:
+        """The outputs that go back to the caller: results, then written arguments."""
+        return self.outputs[: len(self.outputs) - len(self.states)]
+
+    @property
+    def state_ports(self) -> list[tuple[State, Port, Port]]:
+        """Each state with its input and its output."""
+        olds, news = self.inputs[len(self.arguments) :], self.outputs[len(self.returned) :]
+        return list(zip(self.states, olds, news, strict=True))
 
     def walk(self) -> Iterator[Op]:
         """Every op, with each scan's body just before the scan."""
@@ -80,6 +131,7 @@ class Scan(Op, kind="scan"):
         count = self.carries
         yield 0 <= count < len(self.inputs) and count <= len(self.outputs), "there is a sequence after the states"
         yield not any(isinstance(op, Scan) for op in self.body.ops), "scans do not nest"
+        yield not self.body.states and not self.body.writes, "the body keeps nothing but the scan's own states"
         for outer, ports in ((self.inputs, self.body.inputs), (self.outputs, self.body.outputs)):
             yield len(outer) == len(ports), "the body has a port for each operand"
             for index, (tensor, port) in enumerate(zip(outer, ports, strict=True)):

@@ -6,7 +6,7 @@ import numpy as np
 
 from torch_tpu.ir.epilogue import ROUNDINGS, TOTAL_BITS, Affine, Requant
 from torch_tpu.ir.errors import VerifyError
-from torch_tpu.ir.graph import MAX_OPS, PORT_DTYPES, Graph, Port, Scan
+from torch_tpu.ir.graph import MAX_OPS, PORT_DTYPES, Graph, Port, Scan, State
 from torch_tpu.ir.ops import Conv, Op, Rules, Softmax
 from torch_tpu.ir.tensors import MAX_ELEMENTS, MAX_RANK, DType, Tensor
 
@@ -25,6 +25,9 @@ def verify_graph(graph: Graph) -> None:
         defined.update(op.outputs)
     for port in graph.outputs:
         _demand(f"output {port.name}", _port_rules(port, port.tensor in defined or port.tensor.data is not None))
+    _demand("the graph", _pairing_rules(graph))
+    for state, old, new in graph.state_ports:
+        _demand(f"state {state.name}", _state_rules(state, old, new))
 
 
 def _demand(subject: str, rules: Rules) -> None:
@@ -54,6 +57,27 @@ def _port_rules(port: Port, connected: bool) -> Rules:
     yield port.dtype in PORT_DTYPES and (port.is_float or not port.tensor.dtype.is_float), "the port's dtype fits"
     yield sorted(port.order) == list(range(len(shape))), "order is a permutation"
     yield tuple(shape[axis] for axis in port.order) == port.tensor.shape, "the port's shape fits its tensor"
+
+
+def _pairing_rules(graph: Graph) -> Rules:
+    states, writes = graph.states, graph.writes
+    yield len(states) <= min(len(graph.inputs), len(graph.outputs) - len(writes)), "states and writes have their ports"
+    yield len({state.name for state in states}) == len(states), "each state has a name of its own"
+    yield len(set(writes) & set(range(len(graph.arguments)))) == len(writes), "an argument is written at most once"
+    for index, new in zip(writes, graph.returned[len(graph.results) :], strict=True):
+        yield graph.inputs[index].shape == new.shape, "a written argument keeps its shape"
+
+
+def _state_rules(state: State, old: Port, new: Port) -> Rules:
+    initial, kind = state.initial, old.tensor.type
+    yield (old.shape, old.order, old.dtype) == (new.shape, new.order, new.dtype), "both ports are alike"
+    yield kind == new.tensor.type, "it has one type on both sides"
+    yield initial.shape in (old.shape, (1,)), "its initial value has its shape"
+    yield initial.dtype == (np.float32 if old.is_float else np.int64), "its initial value has its dtype"
+    if old.is_float:
+        yield kind.dtype.is_float or not np.isnan(initial).any(), "an integer does not start as NaN"
+    else:
+        yield kind.qmin <= initial.min() and initial.max() <= kind.qmax, "its initial value is in its range"
 
 
 def _op_rules(op: Op, defined: set[Tensor]) -> Rules:
