@@ -1,7 +1,8 @@
 """The program file: one safetensors file, with versioned JSON in its metadata and a checksum over both.
 
-`FORMAT_VERSION` covers what lasts: the op graph, its constants and the target. `PLAN_VERSION` covers the cache beside
-them. Raise it whenever commands, `Executable` or the packing of parameters change, and older files are planned again.
+`FORMAT_VERSION` covers what lasts: the op graph, its constants and the target. A file states the first version that
+can say all of it. `PLAN_VERSION` covers the cache beside them. Raise it whenever existing commands or the packing of
+parameters change their meaning, and older files are planned again.
 """
 
 import dataclasses
@@ -9,7 +10,6 @@ import hashlib
 import json
 import os
 import stat
-import typing
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -30,7 +30,7 @@ from torch_tpu.ir.target import Target
 from torch_tpu.ir.tensors import Tensor
 from torch_tpu.ir.verify import verify_graph
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 PLAN_VERSION = 1
 METADATA_KEY = "torch_tpu"
 MAX_JSON_BYTES = 80 * 10**6  # safetensors reads a header of at most 10^8 bytes
@@ -38,9 +38,6 @@ MAX_READ_BYTES = 2**33  # of constants, counted once for each op that uses them:
 
 _STORAGE = ("U8", "I8", "I16", "U16", "I32", "I64", "F16", "F32")
 _LASTING = {"graph": Graph, "target": Target, "objective": str, "keep_all": bool}
-_PLANNED = {
-    name: hint for name, hint in typing.get_type_hints(Executable).items() if name not in {*_LASTING, "commands"}
-}
 _REMEDY = "Copy the file again, or export the program again from its model."
 
 
@@ -67,8 +64,10 @@ def write(
     document |= {name: writer.encode(getattr(executable, name), hint) for name, hint in _LASTING.items()}
     document |= writer.take_tables()
     writer.prefix = "plan."
-    plan = {name: writer.encode(getattr(executable, name), hint) for name, hint in _PLANNED.items()}
+    plan = writer.record(executable, without=(*_LASTING, "commands"))
     document["plan"] = {"version": PLAN_VERSION, "executable": plan, **writer.take_tables()}
+    if writer.in_version_1:
+        document["version"] = 1
     _limit(list({*executable.graph.walk(), *executable.ops}))
     write_atomically(path, seal(document, {**writer.arrays, "plan.commands": encode_commands(executable.commands)}))
 
@@ -84,16 +83,16 @@ def read(path: PathLike) -> Saved:
             raise ValueError("its objective is unknown")
         _limit(reader.ops, graph)
         verify_graph(graph)
-        for key, ports in (("input_spec", graph.inputs), ("output_spec", graph.outputs)):
+        for key, ports in (("input_spec", graph.arguments), ("output_spec", graph.results)):
             if document[key] is not None:
                 nesting.check_spec(document[key], len(ports), call=key == "input_spec")
         executable = None
         if plan["version"] == PLAN_VERSION:
             reader.add_tables(plan)
-            planned = {name: reader.decode(plan["executable"][name], hint) for name, hint in _PLANNED.items()}
             if arrays["plan.commands"].dtype != np.int64 or arrays["plan.commands"].ndim != 1:
                 raise ValueError("its commands are not a list of 64-bit integers")
-            executable = Executable(**lasting, **planned, commands=decode_commands(arrays["plan.commands"]))
+            commands = decode_commands(arrays["plan.commands"])
+            executable = reader.record(plan["executable"], Executable, **lasting, commands=commands)
             _limit(reader.ops, graph)
             _verify_planned(executable)
     return Saved(

@@ -2,6 +2,8 @@
 
 Tensors and ops keep their identity: each is written once, in a table, and referred to by its row. A row refers only to
 earlier rows, so no file can describe a cycle. Arrays are kept apart, by name.
+
+A field that version 1 lacks is left out while it has its default, so a program that uses nothing new keeps its bytes.
 """
 
 import dataclasses
@@ -11,12 +13,13 @@ import math
 import operator
 import types
 import typing
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any
 
 import numpy as np
 
 from torch_tpu.ir.errors import TpuError
+from torch_tpu.ir.formats import version_1
 from torch_tpu.ir.ops import KINDS, Op
 from torch_tpu.ir.tensors import DType, Tensor
 
@@ -25,7 +28,10 @@ _NOT_FINITE = ("inf", "-inf", "nan")
 
 
 class Writer:
+    """`in_version_1` holds for as long as that version can say all that was written."""
+
     def __init__(self) -> None:
+        self.in_version_1 = True
         self.arrays: dict[str, np.ndarray] = {}
         self._tables: dict[type, list[Any]] = {Tensor: [], Op: []}
         self._rows: dict[Tensor | Op, int] = {}
@@ -57,7 +63,19 @@ class Writer:
             return [self.encode(item, kind) for item, kind in zip(value, _item_hints(hint, len(value)), strict=True)]
         if issubclass(hint, enum.Enum):
             return value.value
-        return {name: self.encode(getattr(value, name), kind) for name, kind in _fields(hint).items()}
+        return self.record(value)
+
+    def record(self, value: Any, without: Container[str] = ()) -> dict[str, Any]:
+        own: Any = type(value)
+        tag = value.kind if isinstance(value, Op) else own.__name__.lower()
+        optional, row = _later_defaults(own, tag), {}
+        for name, hint in _fields(own).items():
+            field = getattr(value, name)
+            is_default = name in optional and not isinstance(field, np.ndarray) and field == optional[name]
+            if name not in without and not is_default:
+                row[name] = self.encode(field, hint)
+        self.in_version_1 &= version_1.can_say(tag, row)
+        return row
 
     def _choice(self, value: Any, hint: Any) -> Any:
         """Classes are told apart by a tag; None, a list and a plain value by their form."""
@@ -72,8 +90,7 @@ class Writer:
 
     def _row(self, value: Any, table: Any) -> int:
         if value not in self._rows:
-            own: Any = type(value)
-            row = {name: self.encode(getattr(value, name), kind) for name, kind in _fields(own).items()}
+            row = self.record(value)
             self._tables[table].append({"kind": value.kind, **row} if table is Op else row)
             self._rows[value] = self._counts[table]
             self._counts[table] += 1
@@ -97,12 +114,12 @@ class Reader:
 
     def add_tables(self, tables: Mapping[str, Any]) -> None:
         for row in _expect(tables["tensors"], list):
-            self.tensors.append(self._record(row, Tensor))
+            self.tensors.append(self.record(row, Tensor))
         for row in _expect(tables["ops"], list):
             fields = dict(_expect(row, dict))
             if (kind := _expect(fields.pop("kind", None), str)) not in KINDS:
                 raise ValueError(f"there is no op of kind {kind!r:.40}")
-            self.ops.append(self._record(fields, KINDS[kind]))
+            self.ops.append(self.record(fields, KINDS[kind]))
 
     def decode(self, value: Any, hint: Any) -> Any:
         if hint is float and (type(value) is float or value in _NOT_FINITE):
@@ -126,7 +143,7 @@ class Reader:
         if typing.get_origin(hint) is tuple:
             hints = _item_hints(hint, len(_expect(value, list)))
             return tuple(self.decode(item, kind) for item, kind in zip(value, hints, strict=True))
-        return hint(value) if issubclass(hint, enum.Enum) else self._record(value, hint)
+        return hint(value) if issubclass(hint, enum.Enum) else self.record(value, hint)
 
     def _choice(self, value: Any, hint: Any) -> Any:
         if value is None and type(None) in typing.get_args(hint):
@@ -137,12 +154,12 @@ class Reader:
             return self.decode(inner, classes[name])
         return self.decode(value, listed if listed and type(value) is list else plain or next(iter(classes.values())))
 
-    def _record(self, row: Any, kind: Any) -> Any:
+    def record(self, row: Any, kind: Any, **given: Any) -> Any:
         """A field that the row lacks takes its default, so a release may add fields and still read older files."""
         hints = _fields(kind)
         if unknown := _expect(row, dict).keys() - hints.keys():
             raise ValueError(f"{kind.__name__} has no field {min(unknown)!r:.40}")
-        return kind(**{name: self.decode(value, hints[name]) for name, value in row.items()})
+        return kind(**{name: self.decode(value, hints[name]) for name, value in row.items()}, **given)
 
 
 def _expect(value: Any, kind: type) -> Any:
@@ -162,6 +179,16 @@ def _fields(kind: Any) -> dict[str, Any]:
     hints = typing.get_type_hints(kind)
     names = [field.name for field in dataclasses.fields(kind)] if dataclasses.is_dataclass(kind) else kind._fields
     return {name: hints[name] for name in names}
+
+
+@functools.cache
+def _later_defaults(kind: Any, tag: str) -> dict[str, Any]:
+    """The defaults of the fields that came after version 1."""
+    if dataclasses.is_dataclass(kind):
+        defaults = {field.name: field.default for field in dataclasses.fields(kind)}
+    else:
+        defaults = kind._field_defaults
+    return {name: default for name, default in defaults.items() if name not in version_1.FIELDS.get(tag, ())}
 
 
 def _is_union(hint: Any) -> bool:
