@@ -162,6 +162,33 @@ def load(path: PathLike) -> Program:
     return Program(executable, input_spec=saved.input_spec, output_spec=saved.output_spec)
 
 
+# The package's own tools reach inside a program through these. They are no part of the public API.
+
+
+def executable_of(program: Program) -> Executable:
+    return program._executable
+
+
+def bind_arrays(program: Program, args: Sequence[Any], kwargs: dict[str, Any]) -> list[np.ndarray]:
+    """A checked array for each of the program's inputs, from a call's arguments."""
+    return program._bind(args, kwargs)[0]
+
+
+def run_arrays(program: Program, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
+    """Runs arrays that fit the inputs. Gives the results, then the written arguments' values; floats are f32."""
+    return program._run(arrays)
+
+
+def with_executable(program: Program, executable: Executable) -> Program:
+    """A program that is called as `program` is, and runs another plan."""
+    return Program(executable, input_spec=program._input_spec, output_spec=program._output_spec)
+
+
+def set_report_defaults(program: Program, *, table: Any, compare: Callable[[], Any] | None) -> None:
+    """Sets the calibration table, and the source of a comparison, that `report` uses when it is given none."""
+    program._table, program._compare = table, compare
+
+
 def _describe(port: Port) -> PortInfo:
     kind = port.tensor.type
     return PortInfo(port.name, port.shape, port.dtype, kind.scale, kind.zero_point, port.order[-1])
