@@ -8,7 +8,16 @@ import numpy as np
 from torch_tpu.device_sim.codegen.builder import WORD
 from torch_tpu.device_sim.decode import Access, Section, Task
 from torch_tpu.device_sim.kernels.launch import HOST, address_of
-from torch_tpu.device_sim.kernels.loop import ENTRY_BYTES, Entry, Phase, Stretch
+from torch_tpu.device_sim.kernels.loop import (
+    CLAIMS,
+    ENTRY_BYTES,
+    LINE,
+    PHASE_BYTES,
+    STRETCH_BYTES,
+    Entry,
+    Phase,
+    Stretch,
+)
 
 _CYCLES_WORTH_A_PART = 2000
 _CYCLES_WORTH_WAKING_A_THREAD = 200_000
@@ -17,16 +26,18 @@ _MOST_TASKS_IN_A_PHASE = 32  # bounds the search for conflicts
 
 class Table:
     def __init__(self, sections: Sequence[Section]) -> None:
-        cuts = [(section.rounds, _phases(section.tasks)) for section in sections]
+        cuts = [(section, _phases(section.tasks)) for section in sections]
         phases = [phase for _, each in cuts for phase in each]
         self.tasks = [task for phase in phases for task in phase]
-        self.stretches_end = WORD * len(Stretch._fields) * len(cuts)
-        self.entries = self.stretches_end + WORD * len(Phase._fields) * len(phases)
+        self.stretches_end = STRETCH_BYTES * len(cuts)
+        self.entries = self.stretches_end + PHASE_BYTES * len(phases)
         self._records = np.fromiter(itertools.chain.from_iterable(t.launch.record for t in self.tasks), np.int64)
         words: list[int] = []
         position = self.stretches_end
-        for rounds, each in cuts:
-            words += Stretch(position, position := position + WORD * len(Phase._fields) * len(each), rounds)
+        for section, each in cuts:
+            count = getattr(section, "count", None)
+            count = count if isinstance(count, tuple) else ()
+            words += Stretch(position, position := position + PHASE_BYTES * len(each), section.rounds, *count)
         for phase in phases:
             work = sum(task.launch.work for task in phase)
             words += Phase(position, position := position + ENTRY_BYTES * len(phase), max(map(_parts, phase)), work)
@@ -37,8 +48,11 @@ class Table:
         self._words = np.array(words, np.int64)
         self.address = address_of(self._words)
         self.scratch_bytes = -(-max((task.launch.scratch for task in self.tasks), default=0) // 64) * 64
-        shared = sum(rounds * task.launch.work for rounds, tasks in sections for task in tasks if _parts(task) > 1)
+        shared = sum(each.rounds * task.launch.work for each in sections for task in each.tasks if _parts(task) > 1)
         self.most_threads = min(1 + shared // _CYCLES_WORTH_WAKING_A_THREAD, max(map(_parts, self.tasks), default=1))
+
+    def state_words(self, threads: int) -> int:
+        return CLAIMS + threads * LINE + self.stretches_end // STRETCH_BYTES
 
 
 def _parts(task: Task) -> int:
