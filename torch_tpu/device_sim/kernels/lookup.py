@@ -1,8 +1,9 @@
-"""Lookup tables: indexed by bytes, or interpolated by 16-bit values."""
+"""Lookup tables: indexed by bytes, or interpolated by wider values."""
 
 import math
+from typing import NamedTuple
 
-from torch_tpu.device_sim.codegen.builder import Builder
+from torch_tpu.device_sim.codegen.builder import Builder, Word
 from torch_tpu.device_sim.codegen.isa import Isa
 from torch_tpu.device_sim.codegen.jit import kernel
 from torch_tpu.device_sim.codegen.primitives import permuted_words
@@ -12,31 +13,41 @@ from torch_tpu.device_sim.kernels.launch import LOCAL, Call, Launch, Launcher
 from torch_tpu.device_sim.kernels.storage import decode, encode, stored_type
 from torch_tpu.device_sim.kernels.walk import Spot, Walk
 from torch_tpu.ir.commands import Compute
-from torch_tpu.ir.ops import Lookup
+from torch_tpu.ir.ops import TURN, Lookup, log_entry
 from torch_tpu.ir.tensors import DType
 
 _BYTE_ENTRIES = 256
 _WORDS = 2 * LANES  # in a register
 
 
+class Index(NamedTuple):
+    """How an input finds its entry. A table spaced by octaves spans `qmin` to `qmax`, from the entry `first`."""
+
+    bits: Word
+    qmin: Word
+    qmax: Word
+    first: Word
+
+
 def lookup_launcher(op: Lookup, isa: Isa) -> Launcher:
-    source, fraction_bits = op.inputs[0].dtype, 17 - (len(op.table) - 1).bit_length()
-    cycles = 0.2 if source is DType.U8 and isa.register_bits == 512 else 1.3
+    x = op.inputs[0].type
+    index = Index(op.index_bits, x.qmin, x.qmax, log_entry(x.qmin, op.index_bits))
+    cycles = 0.2 if x.dtype is DType.U8 and isa.register_bits == 512 else 1.3
 
     def launch(command: Compute) -> Launch:
         walk = elementwise_walk(command)
-        code = kernel(lookup, isa, source, op.output.dtype, is_dense(walk, op))
-        return Launch(code, [command.parameters, fraction_bits, *walk], int(cycles * math.prod(command.output.shape)))
+        code = kernel(lookup, isa, x.dtype, op.output.dtype, op.spacing, is_dense(walk, op))
+        return Launch(code, [command.parameters, *index, *walk], int(cycles * math.prod(command.output.shape)))
 
     return launch
 
 
-def lookup(k: Builder, source: DType, target: DType, dense: bool) -> None:
+def lookup(k: Builder, source: DType, target: DType, spacing: str, dense: bool) -> None:
     call = Call(k)
-    offset, fraction_bits = call.words(2)
+    (offset,), index = call.words(1), call.take(Index)
     table, entry = call.resolve(LOCAL, offset), stored_type(target)
     walk = Walk(k, call, [dtype.itemsize if dense else None for dtype in (source, target)])
-    permutes = source is DType.U8 and k.isa.register_bits == 512
+    permutes = source is DType.U8 and target is not DType.I32 and k.isa.register_bits == 512
     starts = range(0, _BYTE_ENTRIES * target.itemsize * permutes, 2 * _WORDS)
     registers = [k.load(table + start, vector(I16, _WORDS)) for start in starts]
 
@@ -52,15 +63,28 @@ def lookup(k: Builder, source: DType, target: DType, dense: bool) -> None:
         return (low & 255 | high & -256).view(I8)
 
     def interpolated(spot: Spot) -> Value:
-        position = spot.load(0, source, I32) + 2**15
-        neighbours = I16 if target is DType.U8 else I32  # an entry and the next, in one load
-        pairs = _gather(k, table, position >> fraction_bits, target.itemsize, neighbours)
-        low, high = (decode(bits.to(entry), target, I32) for bits in (pairs, pairs >> 8 * target.itemsize))
-        step = 1 << fraction_bits
-        return encode(low + ((high - low) * (position & step - 1) + (step >> 1) >> fraction_bits), target)
+        below, rest, shift = _located(spot.load(0, source, I32), spacing, index)
+        neighbours = {DType.U8: I16, DType.I16: I32, DType.I32: I64}[target]  # an entry and the next, in one load
+        element = I64 if target is DType.I32 or spacing == "log" else I32
+        pairs = _gather(k, table, below, target.itemsize, neighbours)
+        low, high = (decode(bits.to(entry), target, element) for bits in (pairs, pairs >> 8 * target.itemsize))
+        return encode(low + ((high - low) * rest + (1 << shift >> 1) >> shift), target)
 
     for block in walk.blocks():
         walk.map(block, indexed if source is DType.U8 else lambda spots: joined(list(map(interpolated, spots))))
+
+
+def _located(x: Value, spacing: str, index: Index) -> tuple[Value, Value, Value]:
+    """The entry at or below each input, how far past it the input is, and the bits of the distance to the next."""
+    if spacing == "log":
+        x = x.clamp(index.qmin, index.qmax)  # unused lanes hold anything
+        sign = x >> 31
+        shift = (31 - (x ^ sign).leading_zeros() - index.bits).max(0)
+        below = (x >> shift) + ((shift << index.bits ^ sign) - sign) - index.first
+    else:
+        x, shift = x + TURN // 2 if spacing == "even" else x & TURN - 1, 16 - index.bits
+        below = x >> shift
+    return below, x & (1 << shift) - 1, shift
 
 
 def _gather(k: Builder, table: Value, indices: Value, stride: int, element: Type) -> Value:

@@ -41,8 +41,11 @@ def _formula(op: ops.Formula, x: Array) -> Array:
 def _lookup(op: ops.Lookup, x: Array) -> Array:
     if x.dtype == np.uint8:
         return op.table[x]
-    table, step = op.table.astype(np.int64), 65536 // (len(op.table) - 1)
-    entry, rest = np.divmod(x.astype(np.int64) + 32768, step)
+    table, points = op.table.astype(np.int64), ops.table_points(op.inputs[0].type, op.spacing, op.index_bits)
+    at = x.astype(np.int64) % ops.TURN if op.spacing == "turn" else x.astype(np.int64)
+    steps = np.diff(points)
+    entry = np.searchsorted(points, at, side="right") - 1 if op.spacing == "log" else (at - points[0]) // steps[0]
+    rest, step = at - points[entry], steps[entry]
     return table[entry] + ((table[entry + 1] - table[entry]) * rest + step // 2) // step
 
 

@@ -37,11 +37,13 @@ def _softmax(op: ops.Softmax, x: Array, mask: Array | None = None) -> Array:
 
 @compute.register
 def _norm(op: ops.Norm, x: Array) -> Array:
-    length, total = x.shape[-1], x.sum(-1, keepdims=True) * op.centre
     if isinstance(op.epilogue, Affine):
-        x = x - total / length
+        x = x - x.mean(-1, keepdims=True) * op.centre
         return x / np.sqrt((x * x).mean(-1, keepdims=True) + op.eps)
-    spread = length * (x * x).sum(-1, keepdims=True) - total * total + op.int_eps  # length² × variance
+    shift = (np.abs(x).max(-1, keepdims=True) > op.limit << np.arange(31)).sum(-1, keepdims=True)
+    x, eps = x + (1 << shift >> 1) >> shift, np.maximum(op.int_eps >> 2 * shift, 1)
+    length, total = x.shape[-1], x.sum(-1, keepdims=True) * op.centre
+    spread = length * (x * x).sum(-1, keepdims=True) - total * total + eps  # length² × variance
     headroom = np.vectorize(lambda d: (62 - int(d).bit_length()) // 2, [np.int64])(spread)
     root = np.vectorize(math.isqrt, [np.int64])(spread << 2 * headroom)  # in [2^30, 2^31)
     return (length * x - total) * ((1 << 60) // root) >> 60 - ops.NORM_BITS - headroom

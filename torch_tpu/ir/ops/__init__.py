@@ -9,6 +9,7 @@ from torch_tpu.ir.ops.base import KINDS, Op, Rules
 from torch_tpu.ir.ops.elementwise import (
     FORMULA_ARITY,
     MAX_FORMULA_STEPS,
+    TURN,
     Convert,
     Div,
     Formula,
@@ -18,6 +19,8 @@ from torch_tpu.ir.ops.elementwise import (
     Select,
     Step,
     WeightedSum,
+    log_entry,
+    table_points,
 )
 from torch_tpu.ir.ops.movement import Concat, Gather, Movement, Reshape, Strided
 from torch_tpu.ir.ops.reductions import (
@@ -41,6 +44,7 @@ __all__ = [
     "MAX_FORMULA_STEPS",
     "NORM_BITS",
     "SOFTMAX_BITS",
+    "TURN",
     "Concat",
     "Conv",
     "Convert",
@@ -66,4 +70,6 @@ __all__ = [
     "Strided",
     "WeightedSum",
     "Windowed",
+    "log_entry",
+    "table_points",
 ]

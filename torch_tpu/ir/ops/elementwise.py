@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from torch_tpu.ir.ops.base import MATRIX_INPUTS, Op, Rules, same_storage
-from torch_tpu.ir.tensors import DType
+from torch_tpu.ir.ops.base import Op, Rules, same_storage
+from torch_tpu.ir.tensors import DType, TensorType
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -119,22 +119,59 @@ class Formula(Op, kind="formula"):
             yield all(0 <= arg <= count for arg in step.args), "steps use earlier results"
 
 
+TURN = 2**16  # stored steps in one period of a table that wraps
+_TABLE_STORAGE = (DType.U8, DType.I16, DType.I32)
+
+
+def table_points(kind: TensorType, spacing: str, bits: int) -> np.ndarray:
+    """The stored inputs at which a `Lookup`'s entries stand. The last may lie just past the input's range.
+
+    There are 2^bits intervals in the whole of 16 bits, or with the spacing "log" in each octave.
+    """
+    if spacing == "log":
+        entries = np.arange(log_entry(kind.qmin, bits), log_entry(kind.qmax, bits) + 2)
+        shifts = np.maximum((np.abs(entries) >> bits) - 1, 0)
+        return np.sign(entries) * (np.abs(entries) - (shifts << bits) << shifts)
+    if kind.dtype is DType.U8:
+        return np.arange(256)
+    return np.arange(0, TURN + 1, TURN >> bits) - (TURN // 2 if spacing == "even" else 0)
+
+
+def log_entry(stored: int, bits: int) -> int:
+    """In a table spaced by octaves, the last entry that stands at or below an input, counted from the one at 0."""
+    shift = max(max(stored, ~stored).bit_length() - bits - 1, 0)
+    return (stored >> shift) + (shift << bits) * (-1 if stored < 0 else 1)
+
+
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Lookup(Op, kind="lookup"):
-    """Any function of one integer, as a table of stored outputs.
+    """Any function of one integer, as a table of stored outputs at `table_points`, by `spacing`:
 
-    U8 indexes 256 entries. I16 indexes 2^k + 1 entries by the top k bits of q + 32768, and interpolates by the rest,
-    rounding half up.
+    - "even": U8 indexes 256 entries, and I16 2^k + 1 entries by the top k bits of q + 32768.
+    - "turn": the low 16 bits of an I32 are a fraction of a period, whose top k bits index 2^k + 1 entries.
+    - "log": an I32 is indexed by its exponent and `mantissa_bits`, so below 2^(mantissa_bits + 1) each has its entry.
+
+    Between entries it interpolates, rounding half up.
     """
 
     table: np.ndarray
+    spacing: str = "even"
+    mantissa_bits: int = 0
+
+    @property
+    def index_bits(self) -> int:
+        """The `bits` of `table_points`."""
+        return self.mantissa_bits if self.spacing == "log" else (len(self.table) - 1).bit_length() - 1
 
     def rules(self) -> Rules:
         x, out, table = self.inputs[0], self.output, self.table
         yield x.shape == out.shape, "the shape is kept"
-        yield x.dtype in MATRIX_INPUTS and out.dtype in MATRIX_INPUTS, "input and output are U8 or I16"
-        sizes = [256] if x.dtype is DType.U8 else [2**k + 1 for k in range(8, 17)]
-        yield table.ndim == 1 and len(table) in sizes and table.dtype == out.dtype.numpy, "the table fits the types"
+        yield x.dtype in _TABLE_STORAGE and out.dtype in _TABLE_STORAGE, "input and output are U8, I16 or I32"
+        yield self.spacing in (("log", "turn") if x.dtype is DType.I32 else ("even",)), "the spacing suits the input"
+        yield table.ndim == 1 and table.dtype == out.dtype.numpy, "the table fits the types"
+        least = 0 if self.spacing == "log" or x.dtype is DType.U8 else 8
+        yield least <= self.index_bits <= 16, f"{least} to 16 bits index the table"
+        yield len(table) == len(table_points(x.type, self.spacing, self.index_bits)), "the table fits the types"
         yield out.type.qmin <= table.min() and table.max() <= out.type.qmax, "entries are in the output's range"
 
 

@@ -123,17 +123,23 @@ class Softmax(RowWise, kind="softmax"):
 class Norm(RowWise, kind="norm"):
     """The term is (x − mean) / √(variance + eps); without `centre` the mean counts as 0, which is RMSNorm.
 
-    In integers, `int_eps` is eps × (row length / scale)².
+    In integers, `int_eps` is eps × (row length / scale)². A row with a value past `limit` is first divided by the least
+    2^s that brings it within, rounding half up, and then `int_eps` counts as max(int_eps >> 2s, 1).
     """
 
     centre: bool
     eps: float
     int_eps: int = 1
 
+    @property
+    def limit(self) -> int:
+        """The greatest magnitude with which a row's sum fits 31 bits."""
+        return 2**30 // self.output.shape[-1]
+
     def term_bounds(self) -> list[int | np.ndarray]:
         return [math.isqrt(self.output.shape[-1]) + 2 << NORM_BITS]
 
     def rules(self) -> Rules:
         yield from super().rules()
-        yield self.output.shape[-1] * self.inputs[0].type.magnitude <= 2**30, "a row's sum fits 31 bits"
+        yield self.inputs[0].type.magnitude <= 2**30 and self.limit > 0, "values and the row's length fit 31 bits"
         yield 1 <= self.int_eps <= 2**60 and self.eps >= 0, "eps is in range"
