@@ -4,8 +4,9 @@ from collections.abc import Callable
 from typing import Any
 
 from torch_tpu.device_sim.codegen.isa import Isa
-from torch_tpu.device_sim.kernels import channelwise, convert, elementwise, formula, lookup, matrix, reduce, rowwise
+from torch_tpu.device_sim.kernels import convert, elementwise, formula, lookup, reduce, rowwise
 from torch_tpu.device_sim.kernels.launch import Launcher
+from torch_tpu.device_sim.kernels.windowed import channelwise, matrix
 from torch_tpu.ir import ops
 
 LAUNCHERS: dict[type[ops.Op], Callable[[Any, Isa], Launcher]] = {
