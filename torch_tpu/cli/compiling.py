@@ -19,10 +19,10 @@ from torch_tpu.compiler.config_file import read_config
 from torch_tpu.compiler.options import parse_options
 from torch_tpu.frontend.tracer import widened
 from torch_tpu.ir.errors import TpuError, suggestion
+from torch_tpu.ir.precisions import FLOATS
 from torch_tpu.program import Program
 from torch_tpu.quant.calibration.ranges import METHODS
 from torch_tpu.quant.calibration.table import CalibrationTable
-from torch_tpu.quant.policy import FLOATS
 from torch_tpu.tools.stages import Stages
 
 if TYPE_CHECKING:

@@ -9,7 +9,8 @@ from typing import Any
 from torch_tpu.compiler.config_file import with_config
 from torch_tpu.ir.errors import TpuError, suggestion
 from torch_tpu.ir.executable import OBJECTIVES
-from torch_tpu.ir.target import PRECISIONS, resolve_target
+from torch_tpu.ir.precisions import PRECISIONS
+from torch_tpu.ir.target import resolve_target
 from torch_tpu.quant.calibration.table import CalibrationTable
 from torch_tpu.quant.policy import Policy
 from torch_tpu.quant.scales import SCHEMES

@@ -9,8 +9,8 @@ from fractions import Fraction
 from torch_tpu.ir.epilogue import ROUNDINGS
 from torch_tpu.ir.errors import TpuError, suggestion
 from torch_tpu.ir.files import PathLike
+from torch_tpu.ir.precisions import PRECISIONS
 
-PRECISIONS = ("int8", "int16", "w4a8", "bf16", "f16", "f32")
 KIB, MIB, GIB = 2**10, 2**20, 2**30
 MAX_MEMORIES = 4
 MAX_MEMORY_BYTES = 64 * GIB
@@ -55,7 +55,7 @@ class Target:
     macs_per_cycle: int
     command_cycles: int = 64
     rounding: str = "half_up"
-    precisions: tuple[str, ...] = PRECISIONS
+    precisions: tuple[str, ...] = tuple(PRECISIONS)
 
     def __post_init__(self) -> None:
         _check_name(self.name)
@@ -139,7 +139,7 @@ def _checked_precisions(precisions: object) -> tuple[str, ...]:
     if not isinstance(precisions, tuple | list) or not precisions:
         raise FieldError(f'precisions is {precisions!r:.40}. Give a list such as ["int8", "f32"].', "precisions")
     for precision in precisions:
-        if precision not in PRECISIONS:
+        if not isinstance(precision, str) or precision not in PRECISIONS:
             raise FieldError(f"{precision!r:.40} is no precision. {suggestion(precision, PRECISIONS)}", "precisions")
     return tuple(precisions)
 

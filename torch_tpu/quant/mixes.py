@@ -4,8 +4,9 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from torch_tpu.ir.precisions import LADDER
+
 Mix = dict[str, str]  # a precision for each layer's name
-LADDER = ("w4a8", "int8", "int16", "bf16", "f16", "f32")  # by cost
 _WIDE = LADDER[2:]
 
 

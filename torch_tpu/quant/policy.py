@@ -4,10 +4,9 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
 from torch_tpu.ir.layer import Layer
+from torch_tpu.ir.precisions import FLOATS
 from torch_tpu.ir.target import Target
 from torch_tpu.quant.calibration.contents import Contents
-
-FLOATS = ("f32", "bf16", "f16")
 
 
 def matches(pattern: str, path: str) -> bool:

@@ -20,7 +20,6 @@ from torch_tpu.ir import ops
 from torch_tpu.ir.errors import TpuError
 from torch_tpu.ir.graph import Scan
 from torch_tpu.ir.tensors import Tensor
-from torch_tpu.quant.types.bounds import passes_values
 from torch_tpu.tools.inspection import copied, device_stages, inspect_call, precision_of
 from torch_tpu.tools.program_runs import GraphRun, StageRun, graph_runs, stage_runs
 
@@ -143,5 +142,5 @@ def _readers(x: Tensor, users: Mapping[Tensor, list[ops.Op]]) -> list[ops.Op]:
         for op in users[pending.pop()]:
             if op not in found:
                 found[op] = None
-                pending += [op.output] if passes_values(op) else []
+                pending += [op.output] if op.passes_values else []
     return [op for op in found if not isinstance(op, ops.Movement)]

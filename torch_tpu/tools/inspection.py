@@ -11,9 +11,8 @@ from torch_tpu.backend.session import Call, Session, session_of
 from torch_tpu.compiler.pipeline import DeviceStage, HostOp
 from torch_tpu.ir import ops
 from torch_tpu.ir.errors import TpuError
-from torch_tpu.ir.tensors import DType
+from torch_tpu.ir.precisions import FLOATS, precision_of
 from torch_tpu.program import Program
-from torch_tpu.quant.policy import FLOATS
 
 
 def copied(value: Any) -> Any:
@@ -36,16 +35,6 @@ def inspect_call(
 
 def device_stages(call: Call) -> list[DeviceStage]:
     return [stage for visit in call.visits if visit.variant.compiled for stage in visit.variant.compiled.device_stages]
-
-
-def precision_of(op: ops.Op) -> str:
-    """The precision in which an op computes, as `overrides` spells it."""
-    values: list[DType] = [x.dtype for x in op.inputs if x.dtype is not DType.BOOL] or [op.output.dtype]
-    if values[0].is_float:
-        return (op.weight.dtype if isinstance(op, ops.Conv) else values[0]).value
-    if isinstance(op, ops.Conv) and op.weight.dtype is DType.I4 and values[0] is DType.U8:
-        return "w4a8"
-    return "int8" if set(values) <= {DType.U8, DType.BOOL} else "int16"
 
 
 @dataclass(frozen=True)

@@ -7,17 +7,11 @@ from torch_tpu.backend.session import Session
 from torch_tpu.diagnostics.comparison import Layer
 from torch_tpu.diagnostics.similarity import Similarity
 from torch_tpu.ir.errors import TpuError
+from torch_tpu.ir.precisions import LADDER
 from torch_tpu.tools.batches import Arguments, quiet_call
 from torch_tpu.tools.comparison import compare_outputs
 from torch_tpu.tools.trials import trying
 
-_WIDER = {
-    "w4a8": ("int8", "int16", "bf16", "f32"),
-    "int8": ("int16", "bf16", "f32"),
-    "int16": ("bf16", "f32"),
-    "bf16": ("f16", "f32"),
-    "f16": ("f32",),
-}
 _CULPRITS = (1, 4)  # how many of the worst layers are widened together
 _LEAST_GAIN = 1.0  # dB, for a remedy that does not pass
 
@@ -59,10 +53,11 @@ def _worst(outputs: list[Similarity]) -> float:
 def _candidates(blame: Sequence[Layer], offered: Sequence[str]) -> Iterator[dict[str, str]]:
     """A layer alone mends its weights. Its readers decide the type of its output, so mending that takes them too."""
     tried: list[dict[str, str]] = [{}]
-    for count in _CULPRITS if blame else ():
+    wider = LADDER[LADDER.index(blame[0].precision) + 1 :] if blame and blame[0].precision in LADDER else ()
+    for count in _CULPRITS:
         own = [layer.name for layer in blame[:count] if layer.kind != "input"]
         readers = [name for layer in blame[:count] for name in layer.neighbours]
-        for precision in filter(offered.__contains__, _WIDER.get(blame[0].precision, ())):
+        for precision in filter(offered.__contains__, wider):
             for overrides in (dict.fromkeys(own, precision), dict.fromkeys((*own, *readers), precision)):
                 if overrides not in tried:
                     tried.append(overrides)

@@ -5,7 +5,7 @@ q − zero_point, so padding counts as 0. Float ops compute in f32, whatever the
 the specification of each op's arithmetic.
 """
 
-from torch_tpu.ir.ops.base import KINDS, Op, Rules
+from torch_tpu.ir.ops.base import KINDS, Op, Reads, Rules
 from torch_tpu.ir.ops.elementwise import (
     FORMULA_ARITY,
     MAX_FORMULA_STEPS,
@@ -59,6 +59,7 @@ __all__ = [
     "Op",
     "Pairwise",
     "Pool",
+    "Reads",
     "Reduce",
     "Resample",
     "Reshape",

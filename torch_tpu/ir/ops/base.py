@@ -1,6 +1,8 @@
 """What every op has."""
 
-from collections.abc import Iterator
+import enum
+import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -15,6 +17,17 @@ KINDS: dict[str, type["Op"]] = {}
 MATRIX_INPUTS = (DType.U8, DType.I16)
 
 
+class Reads(enum.Enum):
+    """What an op does with the real numbers that it reads, which says how many bits they need."""
+
+    PRODUCTS = enum.auto()  # on the matrix unit, which pays for every byte
+    WINDOWS = enum.auto()  # averages them, which hides their rounding
+    SUMS = enum.auto()  # adds them, at any width, so they need as many bits as the result
+    CURVES = enum.auto()  # multiplies or looks them up: as many bits as the result, and 32 only if they must
+    FINE = enum.auto()  # magnifies their differences, so they need 16 bits
+    ROWS = enum.auto()  # normalises them, so a quiet row needs as many bits as a loud one
+
+
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Op:
     """`name` is the user's layer, and `source` their line. Unless an op says otherwise, its inputs broadcast."""
@@ -27,6 +40,13 @@ class Op:
 
     kind: ClassVar[str]
     arity: ClassVar[tuple[int, int]] = (1, 1)
+
+    # Traits, from which the quantiser chooses types. The defaults are safe for any op.
+    reads: ClassVar[Reads] = Reads.FINE
+    reads_wide: ClassVar[bool] = False  # its inputs may have 32 bits
+    writes_channels: ClassVar[bool] = True  # its epilogue may give each channel a scale of its own
+    copies: ClassVar[bool] = False  # it computes nothing, so it has no precision of its own
+    in_place: ClassVar[bool] = False  # it changes a part of its first input, which is too dear to convert
 
     def __init_subclass__(cls, kind: str = "") -> None:
         if kind:
@@ -83,6 +103,28 @@ class Op:
     def rules(self) -> Rules:
         """Pairs of a condition and what it demands. The verifier stops at the first that fails."""
         yield broadcasts([x.shape for x in self.inputs], self.output.shape), "inputs broadcast to the output"
+
+    @property
+    def passes_values(self) -> bool:
+        """Whether every output is one of the inputs, so that they share its grid."""
+        return self.copies
+
+    @property
+    def reads_channels(self) -> bool:
+        """Whether an op that computes can read a tensor with a scale for each channel."""
+        return False
+
+    def channel_start(self, index: int) -> int | None:
+        """For an op that passes values on: the output channel at which those of input `index` start, if they stay."""
+        return 0 if self.inputs[index].shape[-1] == self.output.shape[-1] else None
+
+    def term_sizes(self, sizes: Sequence[float]) -> Sequence[float | np.ndarray]:
+        """The greatest magnitude of each real term, from those of the inputs."""
+        return [math.inf]
+
+    def term_steps(self, steps: Sequence[np.ndarray]) -> Sequence[np.ndarray | float]:
+        """The real value of one step of each integer term, from those of the inputs."""
+        return steps[: self.terms]
 
 
 def follow(shape: Shape, out: Shape) -> tuple[Reach, ...]:

@@ -1,10 +1,12 @@
 """Ops in which each output depends on one position of the inputs."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from torch_tpu.ir.ops.base import Op, Rules, same_storage
+from torch_tpu.ir.ops.base import Op, Reads, Rules, same_storage
 from torch_tpu.ir.tensors import DType, TensorType
 
 
@@ -13,10 +15,19 @@ class WeightedSum(Op, kind="weighted_sum"):
     """Each input is a term, so the epilogue adds, subtracts, scales, clamps, requantises and normalises."""
 
     arity = (1, 2)
+    reads = Reads.SUMS
+    reads_wide = True
 
     @property
     def terms(self) -> int:
         return len(self.inputs)
+
+    @property
+    def reads_channels(self) -> bool:
+        return True
+
+    def term_sizes(self, sizes: Sequence[float]) -> Sequence[float | np.ndarray]:
+        return sizes
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -24,6 +35,8 @@ class Mul(Op, kind="mul"):
     """The term is a × b."""
 
     arity = (2, 2)
+    reads = Reads.CURVES
+    reads_wide = True
 
     @property
     def terms(self) -> int:
@@ -32,6 +45,12 @@ class Mul(Op, kind="mul"):
     def term_bounds(self) -> list[int | np.ndarray]:
         return [self.inputs[0].type.magnitude * self.inputs[1].type.magnitude]
 
+    def term_sizes(self, sizes: Sequence[float]) -> Sequence[float | np.ndarray]:
+        return [math.prod(sizes)]
+
+    def term_steps(self, steps: Sequence[np.ndarray]) -> Sequence[np.ndarray | float]:
+        return [steps[0] * steps[1]]
+
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Div(Op, kind="div"):
@@ -39,6 +58,7 @@ class Div(Op, kind="div"):
 
     lshift: int = 0
     arity = (2, 2)
+    reads_wide = True
 
     @property
     def terms(self) -> int:
@@ -51,6 +71,9 @@ class Div(Op, kind="div"):
         yield from super().rules()
         yield 0 <= self.lshift <= 32, "lshift is 0 to 32"
 
+    def term_steps(self, steps: Sequence[np.ndarray]) -> Sequence[np.ndarray | float]:
+        return [steps[0] / steps[1] / 2**self.lshift]
+
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Pairwise(Op, kind="pairwise"):
@@ -58,6 +81,7 @@ class Pairwise(Op, kind="pairwise"):
 
     function: str
     arity = (2, 2)
+    reads_wide = True
 
     def rules(self) -> Rules:
         yield from super().rules()
@@ -67,6 +91,10 @@ class Pairwise(Op, kind="pairwise"):
             yield self.function in ("eq", "ne", "lt", "le"), "the function is known"
             yield self.inputs[0].dtype.is_float == self.inputs[1].dtype.is_float, "both are floats, or neither"
             yield self.output.dtype is DType.BOOL, "a comparison gives BOOL"
+
+    @property
+    def passes_values(self) -> bool:
+        return self.function in ("max", "min")
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -79,6 +107,10 @@ class Select(Op, kind="select"):
         yield from super().rules()
         yield self.inputs[0].dtype is DType.BOOL, "the condition is BOOL"
         yield same_storage(*self.inputs[1:], self.output)
+
+    @property
+    def passes_values(self) -> bool:
+        return True
 
 
 FORMULA_ARITY = {
@@ -105,6 +137,9 @@ class Formula(Op, kind="formula"):
     """Any function of one float: the result of the last step. Comparisons give 0 or 1; round is half to even."""
 
     steps: tuple[Step, ...]
+    reads = Reads.CURVES
+    reads_wide = True
+    writes_channels = False
 
     @property
     def depth(self) -> int:
@@ -181,6 +216,8 @@ class Convert(Op, kind="convert"):
 
     Quantising is clamp(round_half_even(x / scale) + zero_point), and takes NaN to the zero point.
     """
+
+    reads_wide = True
 
     def rules(self) -> Rules:
         yield self.inputs[0].shape == self.output.shape, "the shape is kept"

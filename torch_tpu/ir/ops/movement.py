@@ -15,6 +15,8 @@ from torch_tpu.ir.tensors import DType
 class Movement(Op):
     """Changes no value, so DMA does it, or an alias."""
 
+    copies = True
+
     def rules(self) -> Rules:
         yield same_storage(*self.inputs, self.output)
 
@@ -58,6 +60,10 @@ class Strided(Movement, kind="strided"):
         for axis, start, step, size in zip(self.order, self.starts, self.steps, out, strict=True):
             yield 0 <= step < 2**31 and 0 <= start <= start + step * (size - 1) < x[axis], "it stays inside the input"
 
+    def channel_start(self, index: int) -> int | None:
+        stays = (self.order[-1], self.starts[-1], self.steps[-1]) == (len(self.order) - 1, 0, 1)
+        return super().channel_start(index) if stays else None
+
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Concat(Movement, kind="concat"):
@@ -81,6 +87,9 @@ class Concat(Movement, kind="concat"):
         others = {(x.shape[:axis], x.shape[axis + 1 :]) for x in (*self.inputs, self.output)}
         yield len(others) == 1 and self.offsets[-1] == out[axis], "the parts fill the output"
 
+    def channel_start(self, index: int) -> int | None:
+        return self.offsets[index] if self.axis == len(self.output.shape) - 1 else 0
+
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Gather(Movement, kind="gather"):
@@ -100,3 +109,6 @@ class Gather(Movement, kind="gather"):
 
     def index_error(self) -> TpuError:
         return TpuError(f"{self.name}: an index is outside the table's {self.inputs[0].shape[0]} rows. Check the ids.")
+
+    def channel_start(self, index: int) -> int | None:
+        return None

@@ -1,11 +1,12 @@
 """Ops that combine whole axes or rows."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from torch_tpu.ir.ops.base import MATRIX_INPUTS, Op, Rules, broadcasts, follow, same_storage
+from torch_tpu.ir.ops.base import MATRIX_INPUTS, Op, Reads, Rules, broadcasts, follow, same_storage
 from torch_tpu.ir.reach import WHOLE, Reach
 from torch_tpu.ir.tensors import DType
 
@@ -21,6 +22,7 @@ class MatMul(Op, kind="matmul"):
 
     transposed: bool = False
     arity = (2, 2)
+    reads = Reads.PRODUCTS
 
     @property
     def terms(self) -> int:
@@ -50,6 +52,12 @@ class MatMul(Op, kind="matmul"):
         yield a[-2] == out[-2] and b[-2:] == (a[-1], out[-1])[:: -1 if self.transposed else 1], "the matrices fit"
         yield all(x.dtype.is_float or x.dtype in MATRIX_INPUTS for x in self.inputs), "integer inputs are U8 or I16"
 
+    def term_sizes(self, sizes: Sequence[float]) -> Sequence[float | np.ndarray]:
+        return [self.depth * math.prod(sizes)]
+
+    def term_steps(self, steps: Sequence[np.ndarray]) -> Sequence[np.ndarray | float]:
+        return [steps[0] * steps[1]]
+
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Reduce(Op, kind="reduce"):
@@ -57,6 +65,7 @@ class Reduce(Op, kind="reduce"):
 
     mode: str
     axes: tuple[int, ...]
+    reads_wide = True
 
     @property
     def terms(self) -> int:
@@ -77,6 +86,21 @@ class Reduce(Op, kind="reduce"):
         if self.mode in ("max", "min"):
             yield same_storage(x, self.output)
         yield not self.mode.startswith("arg") or self.output.dtype is DType.I32, "positions are I32"
+
+    @property
+    def reads(self) -> Reads:  # type: ignore[override]
+        return Reads.SUMS if self.mode == "sum" else Reads.FINE
+
+    @property
+    def passes_values(self) -> bool:
+        return self.mode in ("max", "min")
+
+    @property
+    def reads_channels(self) -> bool:
+        return self.mode == "sum" and len(self.output.shape) - 1 not in self.axes
+
+    def term_sizes(self, sizes: Sequence[float]) -> Sequence[float | np.ndarray]:
+        return [self.depth * sizes[0]]
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -118,6 +142,12 @@ class Softmax(RowWise, kind="softmax"):
         yield 0 <= self.exp_limit < 2**16 and 0 <= self.exp_rshift < 32, "the exponent's limit and shift are in range"
         yield 0 <= self.exp_multiplier * max(self.exp_limit, 1) < 2**31, "the exponent fits 32 bits"
 
+    def term_sizes(self, sizes: Sequence[float]) -> Sequence[float | np.ndarray]:
+        return [1.0]
+
+    def term_steps(self, steps: Sequence[np.ndarray]) -> Sequence[np.ndarray | float]:
+        return [0.5**SOFTMAX_BITS]
+
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Norm(RowWise, kind="norm"):
@@ -130,6 +160,8 @@ class Norm(RowWise, kind="norm"):
     centre: bool
     eps: float
     int_eps: int = 1
+    reads = Reads.ROWS
+    reads_wide = True
 
     @property
     def limit(self) -> int:
@@ -143,3 +175,9 @@ class Norm(RowWise, kind="norm"):
         yield from super().rules()
         yield self.inputs[0].type.magnitude <= 2**30 and self.limit > 0, "values and the row's length fit 31 bits"
         yield 1 <= self.int_eps <= 2**60 and self.eps >= 0, "eps is in range"
+
+    def term_sizes(self, sizes: Sequence[float]) -> Sequence[float | np.ndarray]:
+        return [math.sqrt(self.output.shape[-1])]
+
+    def term_steps(self, steps: Sequence[np.ndarray]) -> Sequence[np.ndarray | float]:
+        return [0.5**NORM_BITS]

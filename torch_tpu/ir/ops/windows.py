@@ -1,12 +1,13 @@
 """Ops that slide a window, or weigh inputs along one axis."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
-from torch_tpu.ir.ops.base import MATRIX_INPUTS, Op, Rules, same_storage
+from torch_tpu.ir.ops.base import MATRIX_INPUTS, Op, Reads, Rules, same_storage
 from torch_tpu.ir.reach import WHOLE, Reach
 from torch_tpu.ir.tensors import DType, Shape, Tensor
 
@@ -51,6 +52,7 @@ class Conv(Windowed, kind="conv"):
 
     weight: Tensor
     groups: int = 1
+    reads = Reads.PRODUCTS
 
     @property
     def terms(self) -> int:
@@ -91,12 +93,25 @@ class Conv(Windowed, kind="conv"):
         integer = x.dtype in MATRIX_INPUTS and self.weight.dtype in (DType.I4, DType.I8, DType.I16)
         yield integer or (x.dtype.is_float and self.weight.dtype.is_float), "the weight's storage suits the input's"
 
+    @property
+    def reads_channels(self) -> bool:
+        return True
+
+    def term_sizes(self, sizes: Sequence[float]) -> Sequence[float | np.ndarray]:
+        assert self.weight.data is not None
+        return [np.abs(self.weight.data).reshape(len(self.weight.data), -1).sum(1, dtype=np.float64) * sizes[0]]
+
+    def term_steps(self, steps: Sequence[np.ndarray]) -> Sequence[np.ndarray | float]:
+        return [np.array(self.weight.type.scale) * (1.0 if steps[0].ndim else steps[0])]
+
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Pool(Windowed, kind="pool"):
     """The "sum" or "max" of each window. Padding never wins a max: an empty window gives qmin, or −inf."""
 
     mode: str
+    reads = Reads.WINDOWS
+    reads_wide = True
 
     @property
     def terms(self) -> int:
@@ -116,6 +131,17 @@ class Pool(Windowed, kind="pool"):
         if self.mode == "max":
             yield same_storage(self.inputs[0], self.output)
 
+    @property
+    def passes_values(self) -> bool:
+        return self.mode == "max"
+
+    @property
+    def reads_channels(self) -> bool:
+        return self.mode == "sum"
+
+    def term_sizes(self, sizes: Sequence[float]) -> Sequence[float | np.ndarray]:
+        return [self.depth * sizes[0]]
+
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Resample(Op, kind="resample"):
@@ -124,6 +150,9 @@ class Resample(Op, kind="resample"):
     axis: int
     indices: np.ndarray  # i32 [positions, taps]
     weights: np.ndarray | None = None  # the same shape: f32, or i32 for an integer input
+    reads = Reads.SUMS
+    reads_wide = True
+    writes_channels = False
 
     @property
     def terms(self) -> int:
@@ -152,3 +181,14 @@ class Resample(Op, kind="resample"):
             storage = np.float32 if x.dtype.is_float else np.int32
             yield self.weights.shape == indices.shape and self.weights.dtype == storage, "each index has its weight"
             yield self.epilogue is not None and self.epilogue.channels == 1, "all channels share the epilogue"
+
+    @property
+    def passes_values(self) -> bool:
+        return self.weights is None
+
+    def channel_start(self, index: int) -> int | None:
+        return None if self.axis == len(self.output.shape) - 1 else 0
+
+    def term_sizes(self, sizes: Sequence[float]) -> Sequence[float | np.ndarray]:
+        assert self.weights is not None
+        return [float(np.abs(self.weights).sum(1).max()) * sizes[0]]

@@ -14,8 +14,9 @@ import torch
 
 from torch_tpu.backend.session import Session, session_of
 from torch_tpu.ir.errors import TpuError, suggestion
+from torch_tpu.ir.precisions import LADDER
 from torch_tpu.ir.target import Target
-from torch_tpu.quant.mixes import LADDER, Choices, Frontier, Mix
+from torch_tpu.quant.mixes import Choices, Frontier, Mix
 from torch_tpu.quant.policy import matches
 from torch_tpu.tools.batches import Arguments, arguments_of, progress_bar, quiet_call, require_calibrated
 from torch_tpu.tools.comparison import eager_result
