@@ -79,7 +79,25 @@ def test_an_error_gives_its_line(tmp_path, text, message):
 @pytest.mark.parametrize("value", [None, -1, 1.5, True, "", "a\nb", (), (1,), math.inf, 2**70])
 def test_every_field_is_validated(field, value):
     with pytest.raises(TpuError):
-        dataclasses.replace(EDGE, **{field: value})
+        dataclasses.replace(Target.preset("ethos-u55"), **{field: "" if (field, value) == ("ops", None) else value})
+
+
+def test_tflite_arithmetic_has_no_floats_and_may_list_its_operators(tmp_path):
+    target = load(tmp_path, 'preset = "edge"\narithmetic = "tflite"\nops = ["ADD"]')
+    assert (target.precisions, target.ops) == (("int8", "int16", "w4a8"), ("ADD",))
+    for text, message in (
+        ('ops = ["ADD"]', 'line 2: .*Set arithmetic = "tflite"'),
+        ('arithmetic = "tflite"\nops = ["CONV2D"]', "line 3: .*is no operator"),
+        ('arithmetic = "tflite"\nprecisions = ["f32"]', "line 3: .*no floats"),
+    ):
+        with pytest.raises(TpuError, match=message):
+            load(tmp_path, f'preset = "edge"\n{text}')
+
+
+def test_one_memory_makes_a_target_that_runs_in_place(tmp_path):
+    assert load(tmp_path, 'lanes = 1\nmacs_per_cycle = 1\n[memory.sram]\nsize = "64k"\nbytes_per_cycle = 4').in_place
+    small = load(tmp_path, 'preset = "cortex-m4"\nlocal_memory = "32 KiB"')
+    assert small.in_place and small.local.size == 32 * KIB and not EDGE.in_place
 
 
 def test_sizes():
