@@ -64,6 +64,8 @@ class Target:
     command_cycles: int = 64
     rounding: str = "half_up"
     precisions: tuple[str, ...] = tuple(PRECISIONS)
+    arithmetic: str = "native"
+    ops: tuple[str, ...] | None = None
 
     def __post_init__(self) -> None:
         _check_name(self.name)
@@ -197,7 +199,7 @@ def _checked_list(field: str, values: object, choices: tuple[str, ...], noun: st
 
 
 def _checked_precisions(precisions: object, arithmetic: str) -> tuple[str, ...]:
-    listed = _checked_list("precisions", precisions, PRECISIONS, "precision")
+    listed = _checked_list("precisions", precisions, tuple(PRECISIONS), "precision")
     if arithmetic == "native":
         return listed
     if integers := tuple(precision for precision in listed if precision not in _FLOAT_PRECISIONS):
