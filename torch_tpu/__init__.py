@@ -6,6 +6,8 @@ The names here are the public API. They load on first use, so importing this pac
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from torch_tpu.ir import old_names
+
 if TYPE_CHECKING:
     from torch_tpu import testing
     from torch_tpu.diagnostics.comparison import Comparison
@@ -58,6 +60,8 @@ __all__ = [
     "search_precision",
     "testing",
 ]
+
+old_names.install()
 
 
 def __getattr__(name: str) -> Any:
