@@ -25,7 +25,7 @@ def check(name: ModelName, model: ModelOptions, data: SampleOptions, compiling: 
 
     from torch_tpu.cli import summaries
     from torch_tpu.cli.job import Job
-    from torch_tpu.importers.onnx import UnsupportedOnnx
+    from torch_tpu.importers.onnx.errors import UnsupportedOnnx
     from torch_tpu.ir.formats.text import size_text
 
     try:

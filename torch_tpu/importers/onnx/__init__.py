@@ -1,23 +1,14 @@
 """Reads an ONNX file into an `nn.Module` of plain torch ops.
 
-The onnx package is optional, so only this file may be imported without it.
+The onnx package is optional, so only this file and `errors` may be imported without it.
 """
 
 import importlib.util
-from collections.abc import Sequence
 
 from torch import nn
 
 from torch_tpu.ir.errors import TpuError
 from torch_tpu.ir.files import PathLike
-
-
-class UnsupportedOnnx(TpuError):
-    """`problems` holds a (feature, node or value name) for each place that cannot be imported."""
-
-    def __init__(self, message: str, problems: Sequence[tuple[str, str]] = (), remedy: str = "") -> None:
-        super().__init__(message)
-        self.problems, self.remedy = list(problems), remedy
 
 
 def from_onnx(path: PathLike) -> nn.Module:

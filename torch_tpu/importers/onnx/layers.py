@@ -65,6 +65,11 @@ class OnnxModel(nn.Module):
         self.input_dtypes = tuple(DTYPES[port.element_type] for port in inputs)
         self.output_names = tuple(port.name for port in outputs)
 
+    @property
+    def _tpu_ports(self) -> tuple[tuple[str, ...], tuple[str, ...]]:
+        """The file's names for the inputs and the outputs, which an exported program keeps."""
+        return self.input_names, self.output_names
+
     def forward(self, /, *args: torch.Tensor, **kwargs: torch.Tensor) -> torch.Tensor | tuple[torch.Tensor, ...]:
         names = self.input_names
         for name in kwargs:

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 
 import onnx
 
-from torch_tpu.importers.onnx import UnsupportedOnnx, ops, qlinear  # noqa: F401 (`ops` fills the registry)
+from torch_tpu.importers.onnx import ops, qlinear  # noqa: F401 (`ops` fills the registry)
+from torch_tpu.importers.onnx.errors import UnsupportedOnnx
 from torch_tpu.importers.onnx.graph import DTYPES, Graph, Node, type_name
 from torch_tpu.importers.onnx.registry import OPS
 
