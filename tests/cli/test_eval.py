@@ -106,6 +106,6 @@ def test_torchrun_shares_the_samples_and_gives_the_same_figures(cli, x, labels):
 
 
 def test_a_first_class_that_could_be_a_heading_counts(cli):
-    Path("classes.txt").write_text("target\nimage\n")
+    Path("classes.txt").write_text("\n".join(["target", "image", *NAMES[2:]]))
     top = cli.json("run net.tpu -s x.npy --limit 1 --top 10 --classes classes.txt")["top"]
-    assert {row["class"]: row["name"] for row in top if row["name"]} == {0: "target", 1: "image"}
+    assert {row["class"]: row["name"] for row in top if row["class"] < 2} == {0: "target", 1: "image"}

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,6 +12,8 @@ from torch_tpu.backend.eager_gaps import tensors_in
 from torch_tpu.backend.entry import backend
 from torch_tpu.backend.session import session_of
 from torch_tpu.cli import output, ranks
+from torch_tpu.cli.feed import Feed, shown_batches
+from torch_tpu.cli.inputs import with_given_shapes
 from torch_tpu.cli.models import blaming_user, load_model
 from torch_tpu.cli.options import CompileOptions, ModelOptions, PortOptions
 from torch_tpu.cli.samples import Samples
@@ -25,32 +27,30 @@ from torch_tpu.quant.calibration.ranges import METHODS
 from torch_tpu.quant.calibration.table import CalibrationTable
 from torch_tpu.tools.stages import Stages
 
-if TYPE_CHECKING:
-    from torch_tpu.cli.job import Job
-
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 class Compiling:
     """`options` are those of torch.compile, and `table` is the calibration in force."""
 
-    def __init__(self, job: "Job", model: ModelOptions, flags: CompileOptions) -> None:
-        self.job, self.flags, self.options = job, flags, _options(flags)
+    def __init__(self, name: str, feed: Feed, model: ModelOptions, flags: CompileOptions) -> None:
+        self.feed, self.flags, self.options = feed, flags, _options(flags)
         self.table: CalibrationTable | None = None
         if "calibration" in self.options:
             self.table = self.options["calibration"] = CalibrationTable.load(self.options["calibration"])
         self.policy = parse_options(self.options).policy
-        self.source = load_model(job.name, model.weights)
-        self.inputs = job.fixed_inputs(self.source.inputs, self.source.optional)
+        self.source = load_model(name, model.weights)
+        given = with_given_shapes(self.source.inputs, self.source.optional, model.input_shape or ())
+        self.inputs = feed.completed(given, self.source.optional, flags.calibrate_on)
 
     @property
     def samples(self) -> Samples:
-        return self.job.samples(self.inputs)
+        return self.feed.samples(self.inputs)
 
     @property
     def calibration_samples(self) -> Samples | None:
-        given = self.flags.calibrate_on or self.job.data.samples
-        return self.job.samples(self.inputs, self.flags.calibrate_on) if given else None
+        given = self.flags.calibrate_on or self.feed.options.samples
+        return self.feed.samples(self.inputs, self.flags.calibrate_on) if given else None
 
     @property
     def needs_ranges(self) -> bool:
@@ -63,7 +63,7 @@ class Compiling:
 
     def example(self, index: int = 0) -> Arguments:
         """A batch of the samples. With none, noise for floats, and ones for integers, which suit ids and masks."""
-        if samples := self.samples if self.job.data.samples else self.calibration_samples:
+        if samples := self.samples if self.feed.options.samples else self.calibration_samples:
             return self.arguments(samples.batch(index).arrays)
         rng = np.random.default_rng(0)
         return self.arguments(
@@ -125,7 +125,7 @@ class Compiling:
         return table
 
     def _calls(self, samples: Samples) -> Iterator[Arguments]:
-        return (self.arguments(batch.arrays) for batch in self.job.batches(samples, "Calibrating", *ranks.share()))
+        return (self.arguments(batch.arrays) for batch in shown_batches(samples, "Calibrating", *ranks.share()))
 
     def configure(self, **changes: Any) -> None:
         """Changes fields of the policy, and keeps what has been traced."""
@@ -143,7 +143,7 @@ class Compiling:
         return Stages(compiled, *self.example(index), self.source.onnx_path)
 
     def export(self, ports: PortOptions) -> Program:
-        preprocessing, pixels = self.job.preprocessing, None
+        preprocessing, pixels = self.feed.preprocessing, None
         if ports.pixel_input is not None:
             if ports.pixel_input.lower() not in ("nhwc", "nchw"):
                 raise TpuError(f"--pixel-input {ports.pixel_input} is no layout. Give nhwc or nchw.")

@@ -5,73 +5,106 @@ from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
-from torch_tpu.cli.lists import Line, canonical, lines_of, rows_of, split_file, unquoted
+import numpy as np
+
+from torch_tpu.cli import output
+from torch_tpu.cli.lists import Line, canonical, every_line, rows_of, split_file, unquoted
 from torch_tpu.cli.samples import Sample, Samples
 from torch_tpu.diagnostics.dumps import read_npy
 from torch_tpu.ir.errors import TpuError
 
-_INDEX = re.compile(r"\+?([0-9]{1,9})(?:\.0*)?")
-_CLASS_HEADING = re.compile(r"(?:class|classes|labels?)(?:[ _]?names?)?|names?", re.IGNORECASE)
+_NUMBER = re.compile(r"\+?[0-9]{1,9}(\.[0-9]*)?(e[-+][0-9]{2})?", re.IGNORECASE)  # np.savetxt writes 3.000e+00
 _NAME_AND_LABEL = re.compile(r"(.*?[^\s,;|])[\s,;|]+([^\s,;|]+)")
 
 
 class Labels(NamedTuple):
-    """`places` say where each class was read, and `origin` where they all come from."""
+    """`origin` says where the classes come from."""
 
     classes: list[int]
-    places: list[str]
     origin: str
 
 
-def read_class_names(path: Path | None) -> list[str]:
-    """Line N names class N, counting from zero and leaving out blank lines and a heading."""
-    names = [
-        unquoted(line.text.strip(" \t,;\ufeff\x1a")) for line in (lines_of(path, "list of classes") if path else ())
-    ]
-    return names[1:] if names and _CLASS_HEADING.fullmatch(names[0]) else names
-
-
-def find_labels(samples: Samples, path: Path | None, class_names: Sequence[str]) -> Labels | None:
+def find_labels(samples: Samples, path: Path | None, class_names: Sequence[str], class_count: int) -> Labels | None:
     items, root = samples.items, samples.source.path
-    lines: list[Line | None]
+    lines: Sequence[Line | None]
     if path is not None:
-        lines, origin = list(_from_file(path, samples)), str(path)
+        lines, origin = _from_file(path, samples, class_names), str(path)
     elif any(sample.label for sample in items):
         lines, origin = [sample.label for sample in items], str(root)
-    elif samples.stored_label(items[0]) is not None:
-        stored = ((samples.stored_label(sample), str(sample)) for sample in items)
-        lines, origin = [None if n is None else Line(str(n), place) for n, place in stored], "the arrays named labels"
+    elif samples.stored_labels(items[0].path)[0] is not None:
+        stored = {file: _stored(samples, file) for file in dict.fromkeys(sample.path for sample in items)}
+        lines, origin = [stored[sample.path][sample.row or 0] for sample in items], "the arrays named labels"
     elif root.is_dir() and len(folders := {_folder(path, root) for path, _ in samples.source.files}) > 1:
         lines, origin = [Line(_folder(s.path, root), str(s.path)) for s in items], "the folders' names"
-        if not class_names and not all(map(_INDEX.fullmatch, folders)):
-            every = (each.name for each in root.iterdir() if each.is_dir() and not each.name.startswith((".", "__")))
-            class_names, origin = sorted(every), "the folders, numbered in sorted order"
+        if not class_names and None in map(_whole_number, folders):
+            class_names, origin = _sorted_folders(root, class_count), "the folders, numbered in sorted order"
     elif all(sample.row is None and sample.path.stem.isdecimal() for sample in items):
         lines, origin = [Line(s.path.stem, str(s.path)) for s in items], "the files' names"
     else:
         return None
     numbers = _numbering(class_names)
     found = [_required(line, sample, origin) for line, sample in zip(lines, items, strict=True)]
-    return Labels([_class_of(line, numbers) for line in found], [line.place for line in found], origin)
+    return Labels([_class_of(line, numbers, class_count) for line in found], origin)
 
 
-def _from_file(path: Path, samples: Samples) -> Sequence[Line | None]:
+def _sorted_folders(root: Path, class_count: int) -> list[str]:
+    names = sorted(each.name for each in root.iterdir() if each.is_dir() and not each.name.startswith((".", "__")))
+    if len(names) < class_count:
+        output.note(
+            f"note: {root} has {len(names):,} folders for {class_count:,} classes, so their order may not be the "
+            "model's. Name every class with --classes."
+        )
+    return names
+
+
+def _stored(samples: Samples, path: Path) -> Sequence[Line | None]:
+    array, count = samples.stored_labels(path)
+    if array is None:
+        return [None] * count
+    if len(lines := _from_array(array, path, count)) != count:
+        raise TpuError(f"{path} has {len(lines):,} labels for {count:,} samples. Give one for each.")
+    return lines
+
+
+def _from_array(array: np.ndarray, path: Path, sample_count: int) -> list[Line]:
+    """Holds a class for each sample, in any shape, or else a one-hot row for each."""
+    if array.size != sample_count and array.ndim > 1 and array.shape[-1] > 1:
+        if np.isin(array, (0, 1)).all() and (array.sum(-1) == 1).all():
+            array = array.argmax(-1)
+        elif array.size != array.shape[-1]:
+            raise TpuError(
+                f"{path} holds labels of the shape {list(array.shape)}, whose rows are not one-hot. "
+                "Give one class for each sample."
+            )
+    return [Line(str(n), f"{path}, item {i}") for i, n in enumerate(array.ravel().tolist())]
+
+
+def _from_file(path: Path, samples: Samples, class_names: Sequence[str]) -> Sequence[Line | None]:
     """Lines hold a class each, in the samples' order, or a file's name and then its class."""
     if path.suffix.lower() == ".npy":
-        lines = [Line(str(n), f"{path}, item {i}") for i, n in enumerate(read_npy(path).ravel().tolist())]
+        lines = _from_array(read_npy(path), path, samples.count_without_limit)
     else:
-        lines = rows_of(path, "label list")
-    stems = {sample.path.stem for sample in samples.items}
-    named = [split_file(line) or _split_stem(line, stems) for line in lines]
-    if not any(named):
-        if len(lines) < len(samples) or (len(lines) > len(samples) and not samples.is_limited):
-            raise TpuError(f"{path} has {len(lines):,} labels for {len(samples):,} samples. Give one for each.")
-        return [line._replace(text=unquoted(line.text)) for line in lines[: len(samples)]]
+        every = every_line(path, "label list")
+        lines, literal = rows_of(every), rows_of(every, set(class_names))  # a class may look like a comment
+        if len(literal) > len(lines) and len(lines) != samples.count_without_limit:
+            lines = literal
+        stems = {sample.path.stem for sample in samples.items}
+        if any(line.file or split_file(line) or _split_stem(line, stems) for line in lines):
+            return _by_name(lines, samples)
+        rows = [re.split(r"[\s,;|]+", line.text) for line in lines]
+        if rows and all(len(row) == len(rows[0]) > 1 and all(map(_NUMBER.fullmatch, row)) for row in rows):
+            lines = _from_array(np.array(rows, float), path, samples.count_without_limit)
+    if len(lines) < len(samples) or (len(lines) > len(samples) and not samples.is_limited):
+        raise TpuError(f"{path} has {len(lines):,} labels for {len(samples):,} samples. Give one for each.")
+    return [line._replace(text=unquoted(line.text)) for line in lines[: len(samples)]]
+
+
+def _by_name(lines: Sequence[Line], samples: Samples) -> list[Line | None]:
     by_name: dict[tuple[str, ...], Line] = {}
-    for line, parts in zip(lines, named, strict=True):
-        name, label = parts or _split_stem(line, None) or (line.text, None)
+    for line in lines:
+        name, label = split_file(line) or _split_stem(line, None) or (line.text, None)
         if label is None:
-            raise TpuError(f"{line.place}: {line.text!r:.80} is not a file's name and then its class. Give both.")
+            raise TpuError(f"{line.place}: {name!r:.80} is not a file's name and then its class. Give both.")
         key = _key(PurePosixPath(name.replace("\\", "/")), has_suffix=bool(split_file(line)))
         if by_name.setdefault(key, label).text != label.text:
             raise TpuError(f"{line.place}: {name!r:.80} already has the label {by_name[key].text!r:.40}. Keep one.")
@@ -79,6 +112,8 @@ def _from_file(path: Path, samples: Samples) -> Sequence[Line | None]:
 
 
 def _split_stem(line: Line, stems: set[str] | None) -> tuple[str, Line] | None:
+    if line.file:
+        return line.file, line
     match = _NAME_AND_LABEL.fullmatch(line.text)
     if match and (stems is None or unquoted(match[1]) in stems):
         return unquoted(match[1]), line._replace(text=unquoted(match[2]))
@@ -118,11 +153,20 @@ def _required(line: Line | None, sample: Sample, origin: str) -> Line:
     return line
 
 
-def _class_of(line: Line, numbers: dict[str, int | None]) -> int:
-    line = line._replace(text=canonical(line.text))
-    if (number := numbers.get(line.text)) is not None:
-        return number
-    if line.text not in numbers and (match := _INDEX.fullmatch(line.text)):
-        return int(match[1])
-    cause = "names two classes" if line.text in numbers else "is not a class"
-    raise TpuError(f"{line.place}: {line.text!r:.80} {cause}. Give a number from 0, or a name from --classes.")
+def _whole_number(text: str) -> int | None:
+    return int(float(text)) if _NUMBER.fullmatch(text) and float(text).is_integer() else None
+
+
+def _class_of(line: Line, numbers: dict[str, int | None], class_count: int) -> int:
+    text = canonical(line.text)
+    whole = _whole_number(text)
+    name = text if text in numbers or whole is None else str(whole)
+    if (number := numbers.get(name, whole)) is None:
+        cause = "names two classes" if name in numbers else "is not a class"
+        raise TpuError(f"{line.place}: {text!r:.80} {cause}. Give a number from 0, or a name from --classes.")
+    if number >= class_count:
+        raise TpuError(
+            f"{line.place}: there is no class {number}, as the model scores {class_count}. "
+            "Number the classes from 0, or give other --labels."
+        )
+    return number

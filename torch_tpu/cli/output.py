@@ -36,21 +36,25 @@ def note(message: str) -> None:
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    """Aligned columns that never wrap or cut a name, whatever the terminal's width. Figures align to the right."""
-    from rich.cells import cell_len
-
+    """Figures align to the right."""
     cells = [[_cell(value) for value in row] for row in rows]
-    columns = [[title, *(row[i] for row in cells)] for i, title in enumerate(header)]
-    for column in columns:
-        width, figures = max(map(cell_len, column)), all(_FIGURE.fullmatch(cell) for cell in column[1:])
-        gaps = [" " * (width - cell_len(cell)) for cell in column]
-        column[:] = [gap + cell if figures else cell + gap for cell, gap in zip(column, gaps, strict=True)]
-    return "\n".join("  ".join(row).rstrip() for row in zip(*columns, strict=True))
+    return _laid_out([header, *cells], [all(_FIGURE.fullmatch(row[i]) for row in cells) for i in range(len(header))])
 
 
 def pairs(facts: Mapping[str, object]) -> str:
-    width = max(map(len, facts))
-    return "\n".join(f"{label:<{width}}  {_cell(value)}" for label, value in facts.items())
+    return _laid_out([(label, _cell(value)) for label, value in facts.items()], [False, False])
+
+
+def _laid_out(rows: Sequence[Sequence[str]], to_the_right: Sequence[bool]) -> str:
+    """No name is wrapped or cut, whatever the terminal's width."""
+    from rich.console import Console
+    from rich.table import Column, Table
+
+    grid = Table.grid(*(Column(justify="right" if right else "left") for right in to_the_right), padding=(0, 2))
+    for row in rows:
+        grid.add_row(*row)
+    lines = Console(width=sys.maxsize, markup=False, emoji=False, highlight=False).render_lines(grid, pad=False)
+    return "\n".join("".join(part.text for part in line).rstrip() for line in lines)
 
 
 def progress(items: Iterable[T], what: str, total: int) -> Iterator[T]:

@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import os
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -10,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from torch_tpu.cli import images, lists
+from torch_tpu.cli import images, lists, output
 from torch_tpu.cli.images import Preprocessing
 from torch_tpu.cli.inputs import Input, fits, with_shape
 from torch_tpu.cli.lists import Line
@@ -20,6 +19,17 @@ from torch_tpu.ir.graph import FLOAT_PORTS
 
 LABELS_KEY = "labels"
 _SKIPPED = (".", "__MACOSX")
+_NO_SAMPLES = (
+    ".txt",
+    ".csv",
+    ".tsv",
+    ".json",
+    ".xml",
+    ".md",
+    ".yaml",
+    ".db",
+    ".ini",
+)  # nobody expects these to be read
 
 
 class Sample(NamedTuple):
@@ -104,9 +114,16 @@ class Samples:
     def batches(self, rank: int = 0, ranks: int = 1) -> Iterator[Batch]:
         return map(self.batch, range(0, len(self), self.batch_size)[rank::ranks])
 
-    def stored_label(self, sample: Sample) -> np.ndarray | None:
-        """The label that an .npz file holds beside the sample."""
-        return None if _is_image(sample.path) else self._arrays(sample.path)[1][sample.row or 0]
+    def stored_labels(self, path: Path) -> tuple[np.ndarray | None, int]:
+        """The labels that an .npz file holds, and the number of samples beside them."""
+        if _is_image(path):
+            return None, 1
+        stacks, labels = self._arrays(path)
+        return labels, len(stacks[0])
+
+    @functools.cached_property
+    def count_without_limit(self) -> int:
+        return sum(1 for _ in self._items()) if self.is_limited else len(self)
 
     def _items(self) -> Iterator[Sample]:
         for path, label in self.source.files:
@@ -120,7 +137,7 @@ class Samples:
         stacks = zip(self.inputs, self._arrays(sample.path)[0], strict=True)
         return [_cast(stack[sample.row or 0], x, sample.path) for x, stack in stacks]
 
-    def _load(self, path: Path) -> tuple[list[np.ndarray], Sequence[np.ndarray | None]]:
+    def _load(self, path: Path) -> tuple[list[np.ndarray], np.ndarray | None]:
         arrays, stacks = _read(path), []
         for x, array in zip(self.inputs, _by_input(arrays, self.inputs, path), strict=True):
             one = x.sizes[1:] if self.has_rows else x.sizes
@@ -130,20 +147,28 @@ class Samples:
             stacks.append(array.reshape(-1, *one))
         if len(counts := {len(stack) for stack in stacks}) > 1:
             raise TpuError(f"{path} holds {min(counts)} samples of one input and {max(counts)} of another. Match them.")
-        labels = arrays.get(LABELS_KEY)
-        usable = labels is not None and labels.size == len(stacks[0])
-        return stacks, list(labels.ravel()) if labels is not None and usable else [None] * len(stacks[0])
+        return stacks, arrays.get(LABELS_KEY)
 
 
 def _files_in(folder: Path) -> list[Path]:
     """Subfolders too, in natural order, so that 2.jpg comes before 10.jpg. Images win over arrays beside them."""
-    found = []
-    for place, folders, names in os.walk(folder):
-        linked = [Path(place, name) for name in folders if Path(place, name).is_symlink() and Path(place) == folder]
-        folders[:] = [name for name in folders if not name.startswith(_SKIPPED)]
-        found += [Path(place, name) for name in names] + [file for link in linked for file in link.glob("*")]
-    found = [f for f in found if f.suffix.lower() in lists.SAMPLE_SUFFIXES and not f.name.startswith(_SKIPPED)]
-    return sorted(list(filter(_is_image, found)) or found, key=_natural)
+    every = list(_walk(folder, []))
+    used = list(filter(_is_image, every)) or [file for file in every if file.suffix.lower() in lists.SAMPLE_SUFFIXES]
+    if others := sorted(file for file in set(every).difference(used) if file.suffix.lower() not in _NO_SAMPLES):
+        output.note(f"note: {len(others):,} files in {folder} are not read as samples, such as {others[0]}.")
+    return sorted(used, key=_natural)
+
+
+def _walk(folder: Path, outer: list[Path]) -> Iterator[Path]:
+    """Follows links, except those that lead back to a folder around them."""
+    if any(path.is_relative_to(folder.resolve()) for path in outer):
+        return output.note(f"note: {folder} is skipped, since it links to a folder that holds it.")
+    try:
+        entries = [path for path in folder.iterdir() if not path.name.startswith(_SKIPPED)]
+    except OSError as error:
+        raise TpuError(f"Cannot read the folder {folder}: {error.strerror}. Move it out of the samples.") from error
+    for path in entries:
+        yield from _walk(path, [*outer, folder.resolve()]) if path.is_dir() else [path]
 
 
 def _natural(path: Path) -> tuple[list[list[str | int]], Path]:

@@ -1,11 +1,13 @@
 """Reading a classifier's outputs."""
 
-from collections.abc import Sequence
-
 import numpy as np
 
 from torch_tpu.ir.errors import TpuError
-from torch_tpu.program import PortInfo
+from torch_tpu.program import PortInfo, Program, run_arrays
+
+
+def first_output(program: Program, arrays: list[np.ndarray]) -> np.ndarray:
+    return real_output(program.outputs[0], run_arrays(program, arrays)[0])
 
 
 def real_output(port: PortInfo, y: np.ndarray) -> np.ndarray:
@@ -30,7 +32,3 @@ def class_scores(y: np.ndarray, batch_size: int) -> np.ndarray:
 def best_classes(scores: np.ndarray, count: int) -> np.ndarray:
     """Of equal scores the first wins, as in argmax. NaN comes last."""
     return np.argsort(-scores.astype(np.float64), axis=1, kind="stable")[:, :count]
-
-
-def class_name(number: int, names: Sequence[str]) -> str:
-    return names[number] if number < len(names) else ""

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch_tpu.cli import output
 from torch_tpu.ir.formats.text import name_text, shape_text, size_text
-from torch_tpu.program import PortInfo, Program
+from torch_tpu.program import PortInfo, Program, executable_of
 
 
 def program_data(program: Program) -> dict[str, Any]:
@@ -40,7 +40,7 @@ def program_text(program: Program) -> str:
 
 def memories(programs: Sequence[Program]) -> list[dict[str, Any]]:
     """The most that any of the programs uses of each memory."""
-    used = zip(*(program._executable.memory_bytes for program in programs), strict=True)
+    used = zip(*(executable_of(program).memory_bytes for program in programs), strict=True)
     chip = programs[0].target.memories if programs else ()
     return [{"name": m.name, "used": max(n), "size": m.size} for m, n in zip(chip, used, strict=True)]
 

@@ -1,6 +1,7 @@
 """`torch-tpu bench`: time, memory and modelled cycles."""
 
 import re
+import resource
 import statistics
 import sys
 from collections.abc import Callable
@@ -31,11 +32,11 @@ def bench(
     from torch_tpu.cli import summaries
     from torch_tpu.cli.job import Job
     from torch_tpu.ir.formats.text import size_text
-    from torch_tpu.program import thread_count
+    from torch_tpu.program import run_arrays, thread_count
 
     job = Job(name, data, model, compiling, ports)
     program, arrays = job.program, job.arrays()
-    calls: dict[str, Callable[[], Any]] = {"device": lambda: program._run(arrays)}
+    calls: dict[str, Callable[[], Any]] = {"device": lambda: run_arrays(program, arrays)}
     if not job.is_saved:
         arguments = job.model.example()
         calls["eager"] = lambda: job.model.eager(arguments)
@@ -45,7 +46,7 @@ def bench(
     facts |= {"memories": memories, "cycles": stats.cycles, "roofline_cycles": stats.roofline_cycles}
     shown = {
         "runs": f"{repeats:,}, on {thread_count()} threads",
-        "peak host memory": "unknown" if peak is None else f"{size_text(peak)}, for the whole process",
+        "peak host memory": f"{size_text(peak)}, for the whole process",
         "device memory": summaries.memories_text(memories),
         "modelled cycles": f"{stats.cycles:,} (roofline {stats.roofline_cycles:,})",
     }
@@ -67,13 +68,9 @@ def _timed(call: Callable[[], Any], title: str, warmup: int, repeats: int) -> di
     return figures | {"deviation": statistics.stdev(ms) if repeats > 1 else 0.0}
 
 
-def _peak_bytes() -> int | None:
+def _peak_bytes() -> int:
     """On Linux, getrusage would count the peak of the process that started this one."""
     status = Path("/proc/self/status")
     if status.exists() and (found := re.search(r"VmHWM:\s*(\d+) kB", status.read_text())):
         return 1024 * int(found[1])
-    if sys.platform == "win32":
-        return None
-    import resource
-
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

@@ -24,12 +24,11 @@ def compile(
     from torch_tpu.cli import summaries
     from torch_tpu.cli.job import Job
     from torch_tpu.diagnostics.dumps import with_keep_all
-    from torch_tpu.program import Program
+    from torch_tpu.program import executable_of, with_executable
 
     program = Job(name, data, model, compiling, ports).model.export(ports)
     if keep_all:
-        specs = {"input_spec": program._input_spec, "output_spec": program._output_spec}
-        program = Program(with_keep_all(program._executable), **specs)
+        program = with_executable(program, with_keep_all(executable_of(program)))
     program.save(path)
     facts = {"program": path, **summaries.program_data(program)}
     return Result(facts, [summaries.program_text(program), "", f"Wrote {path}."])

@@ -1,6 +1,7 @@
 """`torch-tpu eval`: a classifier's accuracy, in float and quantised."""
 
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -34,7 +35,7 @@ def evaluate(
     compiling: CompileOptions,
     program: Annotated[Path | None, _option("FILE", "Score this program beside the model, and compile none.")] = None,
     labels: Annotated[Path | None, _option("FILE", "Lines of `class`, or of `file class`; or an .npy file.")] = None,
-    classes: Annotated[Path | None, _option("FILE", "Class names, one a line, if labels are names.")] = None,
+    classes: Annotated[Path | None, _option("FILE", "Class names, if labels are names: lines, CSV or JSON.")] = None,
     max_drop: Annotated[float | None, _option("POINTS", "Exit with 1 if top-1 falls by more.")] = None,
     min_agreement: Annotated[
         float | None, _option("PERCENT", "Exit with 1 if fewer top classes equal float's.", min=0, max=100)
@@ -45,8 +46,10 @@ def evaluate(
     Without --labels, classes come from the list of samples, an .npz file's `labels`, or folder or file names.
     """
     from torch_tpu.cli import ranks
+    from torch_tpu.cli.classes import read_class_names
     from torch_tpu.cli.job import Job
-    from torch_tpu.cli.labels import find_labels, read_class_names
+    from torch_tpu.cli.labels import find_labels
+    from torch_tpu.cli.scores import class_scores
 
     job = Job(name, data, model, compiling)
     if program and (job.is_saved or compiling != CompileOptions()):
@@ -56,13 +59,17 @@ def evaluate(
     if job.is_saved and (max_drop is not None or min_agreement is not None):
         raise TpuError("A drop or an agreement needs the float model. Give the model, and this file as --program.")
     with ranks.joined():
-        samples = job.program_samples() if job.is_saved else job.model.samples
-        truth = find_labels(samples, labels, read_class_names(classes))
+        sides = _sides(job, program)
+        samples, predict = next(iter(sides.values()))
+        width = class_scores(predict(samples.batch().arrays), samples.batch_size).shape[1]
+        truth = find_labels(samples, labels, read_class_names(classes, width), width)
         if truth is None and (job.is_saved or max_drop is not None):
             raise TpuError(f"The samples in {data.samples} have no labels. Give them with --labels.")
+        if not job.is_saved and not program:
+            job.model.ensure_ranges()  # on every rank, even one with no sample to score
         best: dict[str, dict[int, list[int]]] = {}
-        for title, side in _sides(job, program).items():
-            shares = ranks.gathered(_best_classes(job, title, side, truth))
+        for title, side in sides.items():
+            shares = ranks.gathered(_best_classes(title, side))
             best[title] = {index: top for share in shares for index, top in share.items()}
         rank, count = ranks.share()
     return None if rank else _scored(best, truth, count, max_drop, min_agreement)
@@ -70,38 +77,33 @@ def evaluate(
 
 def _sides(job: "Job", saved: Path | None) -> dict[str, Side]:
     from torch_tpu.cli.job import open_program
-    from torch_tpu.cli.scores import real_output
+    from torch_tpu.cli.scores import first_output
 
     sides: dict[str, Side] = {}
     if not job.is_saved:
         sides["float"] = job.model.samples, lambda x: job.model.results(x, on_device=False)[0]
     if job.is_saved or saved:
         program = open_program(saved) if saved else job.program
-        sides["quantised"] = job.program_samples(program), lambda x: real_output(program.outputs[0], program._run(x)[0])
+        sides["quantised"] = job.program_samples(program), partial(first_output, program)
     elif job.model.needs_ranges and not job.model.flags.calibrate_on:
         raise TpuError(
             "Calibrating on the samples being scored would flatter the result. "
             "Give other samples with --calibrate-on, a table with --calibration, or a --program."
         )
     else:
-        job.model.ensure_ranges()  # on every rank, even one with no sample to score
         sides["quantised"] = job.model.samples, lambda x: job.model.results(x, on_device=True)[0]
     return sides
 
 
-def _best_classes(job: "Job", title: str, side: Side, truth: "Labels | None") -> dict[int, list[int]]:
+def _best_classes(title: str, side: Side) -> dict[int, list[int]]:
     """For this rank's samples."""
     from torch_tpu.cli import ranks
+    from torch_tpu.cli.feed import shown_batches
     from torch_tpu.cli.scores import best_classes, class_scores
 
     (samples, predict), best = side, dict[int, list[int]]()
-    for arrays, indices in job.batches(samples, f"Scoring {title}", *ranks.share()):
+    for arrays, indices in shown_batches(samples, f"Scoring {title}", *ranks.share()):
         scores = class_scores(predict(arrays), samples.batch_size)
-        if truth and not best and (most := max(truth.classes)) >= scores.shape[1]:
-            raise TpuError(
-                f"{truth.places[truth.classes.index(most)]}: there is no class {most}, as the model scores "
-                f"{scores.shape[1]}. Number the classes from 0, or give other --labels."
-            )
         best.update(zip(indices, best_classes(scores, _TOP).tolist(), strict=False))
     return best
 

@@ -32,7 +32,7 @@ def export(
     if c is not None:
         arrays = job.arrays(index)
         with output.working("Writing C"):
-            footprint = write_c(c, program._executable, arrays)
+            footprint = write_c(c, job.executable, arrays)
         sizes = ("flash_bytes", "ram_bytes", "weight_bytes", "uses_float")
         facts["c"] = {"folder": c, **{key: getattr(footprint, key) for key in sizes}}
         text += [str(footprint), f"Wrote {c}. Build it and run its self-test with `make test` there."]

@@ -31,5 +31,5 @@ def golden(
     samples = job.program_samples()
     count = min(count, samples.batch_count)
     batches = output.progress((batch.arrays for batch in islice(samples.batches(), count)), "Recording", count)
-    write_golden(folder, job.program._executable, batches, keep_all=not own_plan)
+    write_golden(folder, job.executable, batches, keep_all=not own_plan)
     return Result({"folder": folder, "samples": count}, [f"Wrote {folder}, with {count} samples."])

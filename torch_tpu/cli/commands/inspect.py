@@ -37,7 +37,7 @@ def inspect(
     if stage in (Stage.TRACED, Stage.FOLDED):
         lines = job.model.stages(calibrated=False).text(stage).splitlines()
         return Result({"stage": stage, "lines": lines}, lines)
-    executable = job.program._executable
+    executable = job.executable
     if stage is Stage.SUMMARY:
         return Result(summaries.program_data(job.program), [summaries.program_text(job.program)])
     if stage is Stage.NEURON_MAP:

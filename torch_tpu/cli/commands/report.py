@@ -32,6 +32,7 @@ def report(
     """
     import torch_tpu
     from torch_tpu.cli.job import Job
+    from torch_tpu.program import set_report_defaults
 
     job, comparison = Job(name, data, model, compiling, ports), None
     if job.is_saved:
@@ -39,7 +40,7 @@ def report(
         table = torch_tpu.CalibrationTable.load(compiling.calibration) if compiling.calibration else None
     else:
         program, table = job.program, job.model.table
-        program._compare = None  # on noise it would mislead
+        set_report_defaults(program, table=table, compare=None)  # a comparison on noise would mislead
         if data.samples and not ports.cut_at:
             args, kwargs = job.model.example(index)
             with output.working("Comparing"):

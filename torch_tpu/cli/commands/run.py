@@ -35,10 +35,9 @@ def run(
 ) -> Result:
     """Runs a program on samples, or replays a golden folder's weight.bin and cmdbuf.bin on a raw input."""
     from torch_tpu.cli.job import Job
-    from torch_tpu.cli.labels import read_class_names
     from torch_tpu.diagnostics import dumps
 
-    job, names = Job(name, data, model, compiling), read_class_names(classes)
+    job = Job(name, data, model, compiling)
     if memory_image is not None:
         if path or top or classes or (raw_input is None) == (data.samples is None):
             raise TpuError("--memory-image takes one of --raw-input and --samples, and no other output. Drop the rest.")
@@ -49,7 +48,7 @@ def run(
     facts: dict[str, Any] = {"samples": len(samples), "outputs": [dumps.summary(*item) for item in results.items()]}
     text = [output.table(dumps.Summary._fields, map(dumps.Summary.row, facts["outputs"]))]
     if top or classes:
-        facts["top"] = _best(job, next(iter(results.values())), top or 5, names)
+        facts["top"] = _best(job, next(iter(results.values())), top or 5, classes)
         text = [output.table(tuple(facts["top"][0]), [tuple(row.values()) for row in facts["top"]])]
     if path is not None:
         dumps.write_npz(path, results)
@@ -62,8 +61,11 @@ def _outputs(job: "Job") -> dict[str, "np.ndarray"]:
     """Joined along the batch axis. An output that has none gets a new first axis, for the runs."""
     import numpy as np
 
+    from torch_tpu.cli.feed import shown_batches
+    from torch_tpu.program import run_arrays
+
     program, samples = job.program, job.program_samples()
-    runs = [program._run(batch.arrays) for batch in job.batches(samples, "Running")]
+    runs = [run_arrays(program, batch.arrays) for batch in shown_batches(samples, "Running")]
     joined = {}
     for port, parts in zip(program.outputs, zip(*runs, strict=True), strict=True):
         has_rows = samples.has_rows and port.shape[:1] == (samples.batch_size,)
@@ -71,19 +73,21 @@ def _outputs(job: "Job") -> dict[str, "np.ndarray"]:
     return joined
 
 
-def _best(job: "Job", y: "np.ndarray", count: int, names: list[str]) -> list[dict[str, Any]]:
-    from torch_tpu.cli.scores import best_classes, class_name, class_scores, real_output
+def _best(job: "Job", y: "np.ndarray", count: int, classes: Path | None) -> list[dict[str, Any]]:
+    from torch_tpu.cli.classes import read_class_names
+    from torch_tpu.cli.scores import best_classes, class_scores, real_output
 
     samples, port = job.program_samples(), job.program.outputs[0]
     scores = class_scores(
         real_output(port._replace(channel_axis=port.channel_axis + y.ndim - len(port.shape)), y), len(samples)
     )
+    names = read_class_names(classes, scores.shape[1])
     return [
         {
             "sample": str(sample),
             "class": int(n),
             "score": float(row[n]),
-            **({"name": class_name(n, names)} if names else {}),
+            **({"name": names[n]} if names else {}),
         }
         for sample, row, best in zip(samples.items, scores, best_classes(scores, count), strict=True)
         for n in best
@@ -96,7 +100,7 @@ def _write_image(job: "Job", raw_input: Path | None, path: Path) -> Result:
     from torch_tpu.exporters import golden
     from torch_tpu.ir.files import write_atomically
 
-    executable, constants = job.program._executable, None
+    executable, constants = job.executable, None
     if Path(job.name).is_dir():
         executable, constants = golden.read_as_edited(job.name)
     if raw_input is None:

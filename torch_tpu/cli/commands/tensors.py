@@ -149,6 +149,7 @@ def _open(path: Path, program: Path | None, sample: int) -> "Tensors":
     from torch_tpu.cli.job import open_program
     from torch_tpu.diagnostics import dumps
     from torch_tpu.exporters.golden import read_vectors
+    from torch_tpu.program import executable_of
 
     if path.is_dir():
         return read_vectors(path, sample)
@@ -156,7 +157,7 @@ def _open(path: Path, program: Path | None, sample: int) -> "Tensors":
         return dumps.read_npz(path) if path.suffix.lower() == ".npz" else {"array": dumps.read_npy(path)}
     if program is None:
         raise TpuError(f"{path} is no .npz or .npy file. If it is a memory image, name its program with --program.")
-    executable = open_program(program)._executable
+    executable = executable_of(open_program(program))
     return dumps.extract(executable, dumps.read_bytes(path, "memory image", executable.memory_bytes[0], or_more=True))
 
 
