@@ -1,0 +1,110 @@
+"""TFLite's average pool and resizing, which work on a file's raw integers and keep their scale.
+
+A weighted mean over two axes is a `Resample` of each, with the first kept exact in 32 bits.
+"""
+
+import math
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from torch_tpu.ir import ops
+from torch_tpu.ir.epilogue import TOTAL_BITS, Requant
+from torch_tpu.ir.tensors import DType, Tensor, TensorType
+from torch_tpu.ir.tflite.arithmetic import ending
+from torch_tpu.ir.tflite.grids import Clamp, nominal_scale
+
+POSITION_BITS = 10  # fraction bits of a position in a bilinear resize
+
+
+class Taps(NamedTuple):
+    """For each output along one axis, the inputs that it reads and their weights, which add up to `total`."""
+
+    indices: np.ndarray
+    weights: np.ndarray
+
+    @property
+    def total(self) -> int:
+        return int(self.weights[0].sum())
+
+
+class Sampling(NamedTuple):
+    """The options of both resizing operators."""
+
+    align_corners: bool
+    half_pixel_centers: bool
+
+
+SAMPLINGS = (Sampling(False, False), Sampling(False, True), Sampling(True, False))
+
+
+def same_padding(size: int, extent: int, stride: int) -> tuple[int, int]:
+    """The outputs under TFLite's SAME padding, and how much of it comes before the input."""
+    count = -(-size // stride)
+    return count, max((count - 1) * stride + extent - size, 0) // 2
+
+
+def nearest_indices(size: int, count: int, sampling: Sampling) -> np.ndarray:
+    aligned = sampling.align_corners and count > 1
+    step = np.float32(size - aligned) / np.float32(count - aligned)
+    positions = (np.arange(count, dtype=np.float32) + np.float32(sampling.half_pixel_centers / 2)) * step
+    return np.minimum(np.floor(positions.astype(np.float64) + sampling.align_corners / 2), size - 1).astype(np.int32)
+
+
+def bilinear_walk(size: int, count: int, sampling: Sampling) -> tuple[int, int]:
+    """The first output's position among the inputs, and the step between outputs."""
+    aligned = sampling.align_corners and count > 1
+    step = ((size - aligned << POSITION_BITS) + (count - aligned) // 2) // (count - aligned)
+    return (step // 2 - (1 << POSITION_BITS - 1)) * sampling.half_pixel_centers, step
+
+
+def bilinear_taps(size: int, count: int, sampling: Sampling) -> Taps:
+    first, step = bilinear_walk(size, count, sampling)
+    lower, part = np.divmod(first + step * np.arange(count), 1 << POSITION_BITS)
+    indices = np.stack([lower, lower + (part > 0)], 1).clip(0, size - 1)
+    return Taps(indices, np.stack([(1 << POSITION_BITS) - part, part], 1))
+
+
+def average_taps(size: int, kernel: int, stride: int) -> Taps:
+    """Under SAME padding, which does not count."""
+    count, before = same_padding(size, kernel, stride)
+    indices = np.arange(count)[:, None] * stride + np.arange(kernel) - before
+    inside = (indices >= 0) & (indices < size)
+    counts = inside.sum(1, keepdims=True)
+    return Taps(indices.clip(0, size - 1), inside * (math.lcm(*counts.ravel().tolist()) // counts))
+
+
+def divided(count: int, kind: TensorType, origin: int, clamp: Clamp) -> Requant:
+    """The mean of `count` values, rounded half away from the stored value `origin`.
+
+    The multiplier is a little too large, which moves a tie away from the origin and is too little to move the rest.
+    """
+    rshift = min(29 + count.bit_length(), TOTAL_BITS - 2 - kind.dtype.itemsize * 8)
+    multiplier = (1 << rshift) // count + 1
+    return ending(
+        multiplier, (kind.zero_point - origin) * (count * multiplier - (1 << rshift)), rshift, "half_up", clamp
+    )
+
+
+def divides_exactly(count: int, kind: TensorType) -> bool:
+    """Whether the error of `divided` stays below the least distance between a mean and a tie."""
+    end = divided(count, kind, 0, (0, 0))
+    excess = int(end.multiplier[0, 0]) * count - (1 << int(end.rshift[0]))
+    return 2 * count * excess * 256**kind.dtype.itemsize < 1 << int(end.rshift[0])
+
+
+def weighted_mean(x: Tensor, out: Tensor, down: Taps, across: Taps, origin: int, clamp: Clamp) -> list[ops.Op]:
+    """Over the height and width of an image."""
+    reach = x.type.magnitude * down.total
+    exact = TensorType(DType.I32, float(nominal_scale(x.type)) / down.total, 0, -reach, reach)
+    rows = Tensor(f"{out.name}.rows", (*out.shape[:2], *x.shape[2:]), exact)
+    ends = ending(1, 0, 0, "half_up", (-reach, reach)), divided(down.total * across.total, x.type, origin, clamp)
+    return [
+        replace(_resample(1, down), inputs=(x,), outputs=(rows,), epilogue=ends[0]),
+        replace(_resample(2, across), inputs=(rows,), outputs=(out,), epilogue=ends[1]),
+    ]
+
+
+def _resample(axis: int, taps: Taps) -> ops.Resample:
+    return ops.Resample(axis=axis, indices=taps.indices.astype(np.int32), weights=taps.weights.astype(np.int32))
