@@ -2,8 +2,7 @@
 
 import pytest
 
-from torch_tpu.compiler.config_file import read_config, write_config
-from torch_tpu.compiler.options import parse_options
+from torch_tpu.compiler.config_file import read_config, settings_of, write_config
 from torch_tpu.ir.errors import TpuError
 
 OPTIONS = {"scheme": "symmetric", "equalise": False, "overrides": {'b"\\\n层\x7f😀.*': "bf16", "a": "int16"}}
@@ -22,7 +21,7 @@ def test_paths_start_from_its_folder_and_other_options_win(tmp_path):
     (tmp_path / "sub/edge").write_text('preset = "tiny"\nname = "mine"')
     write_config(tmp_path / "sub/c.json", {"target": tmp_path / "sub/edge", "scheme": "symmetric"})
     (tmp_path / "sub").rename(tmp_path / "moved")
-    policy = parse_options({"config": tmp_path / "moved/c.json", "scheme": "power_of_two"}).policy
+    policy = settings_of({"config": tmp_path / "moved/c.json", "scheme": "power_of_two"}).policy
     assert (policy.target.name, policy.scheme) == ("mine", "power_of_two")
 
 

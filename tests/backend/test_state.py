@@ -303,7 +303,7 @@ def ctrl_c():
     signal.signal(signal.SIGINT, before)
 
 
-@pytest.mark.parametrize("stage", ["simplify", "compile_graph", "run_captured"])
+@pytest.mark.parametrize("stage", ["fold", "compile_graph", "run_captured"])
 def test_a_model_works_after_an_interrupt_at_any_stage(stage, monkeypatch, ctrl_c):
     model, x = nn.Sequential(nn.ReLU(inplace=True), nn.Linear(4, 4)).eval(), torch.randn(4, 4)
     compiled, kept = calibrated(model, x), x.clone()

@@ -3,17 +3,14 @@
 import itertools
 import threading
 import warnings
-from collections.abc import Callable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
 from torch_tpu.backend.module_paths import ModelNames
 from torch_tpu.backend.weight_changes import WeightWatch
 from torch_tpu.importers import brevitas as brevitas_import
-
-if TYPE_CHECKING:
-    from torch_tpu.backend.session import Call
 
 _MAX_COPIES = 4  # a truncating adaptive pool ties a copy to one image size
 
@@ -63,39 +60,45 @@ def warn_of_unconverted(variables: Mapping[str, Any]) -> None:
         )
 
 
-class TrainedModel:
-    def __init__(self, model: torch.nn.Module, compile_module: Callable[..., Any]) -> None:
+class Copy(NamedTuple):
+    module: torch.nn.Module
+    compiled: Callable[..., Any]
+    names: ModelNames
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return brevitas_import.restore_outputs(self.module, self.compiled(*args, **kwargs))
+
+
+class Copies:
+    """The converted copies of `model`, whose call or method `eager` is."""
+
+    def __init__(self, model: torch.nn.Module, eager: Any, compile_module: Callable[..., Any]) -> None:
+        function = getattr(eager, "__func__", None)
+        is_whole_call = function in (None, type(model)._call_impl, type(model)._wrapped_call_impl)
         self.model, self.compile_module = model, compile_module
-        self.lock = threading.Lock()
+        self._called = model if is_whole_call else _Method(model, function)  # type: ignore[arg-type]
+        self._lock = threading.Lock()
         self.forget()
 
     @staticmethod
-    def of(model: torch.nn.Module | None, compile_module: Callable[..., Any]) -> "TrainedModel | None":
-        return TrainedModel(model, compile_module) if model is not None and brevitas_import.is_brevitas(model) else None
+    def of(model: torch.nn.Module | None, eager: Any, compile_module: Callable[..., Any]) -> "Copies | None":
+        return (
+            Copies(model, eager, compile_module) if model is not None and brevitas_import.is_brevitas(model) else None
+        )
 
     def forget(self) -> None:
-        self.copies: list[tuple[torch.nn.Module, Any, ModelNames]] = []
-        self.watch: _ModelWatch | None = None
+        self._copies: list[Copy] = []
+        self._watch: _ModelWatch | None = None
 
-    def _as_called(self, eager: Any) -> torch.nn.Module:
-        function = getattr(eager, "__func__", None)
-        is_whole_call = function is None or function.__name__ in ("_call_impl", "_wrapped_call_impl")
-        return self.model if is_whole_call else _Method(self.model, function)  # type: ignore[arg-type]
-
-    def call(self, call: "Call") -> Any:
-        with self.lock:
-            if self.watch is None or not self.watch.holds():
-                self.copies, self.watch = [], _ModelWatch(self.model)
-                call.session.sites.clear()
-                call.session.weights_changed()
-            found = next(
-                (copy for copy in self.copies if brevitas_import.suits(copy[0], *call.args, **call.kwargs)), None
-            )
+    def suiting(self, args: Sequence[Any], kwargs: Mapping[str, Any], on_change: Callable[[], None]) -> Copy:
+        """The copy for a call. `on_change` is told when the earlier ones have been dropped."""
+        with self._lock:
+            if self._watch is None or not self._watch.holds():
+                self._copies, self._watch = [], _ModelWatch(self.model)
+                on_change()
+            found = next((copy for copy in self._copies if brevitas_import.suits(copy.module, *args, **kwargs)), None)
             if found is None:
-                converted = brevitas_import.from_brevitas(
-                    self._as_called(call.session.eager), *call.args, **call.kwargs
-                )
-                found = converted, self.compile_module(converted), ModelNames({"": converted})
-                self.copies = [found, *self.copies][:_MAX_COPIES]
-        converted, compiled, call.model_names = found
-        return brevitas_import.restore_outputs(converted, compiled(*call.args, **call.kwargs))
+                module = brevitas_import.from_brevitas(self._called, *args, **kwargs)
+                found = Copy(module, self.compile_module(module), ModelNames({"": module}))
+                self._copies = [found, *self._copies][:_MAX_COPIES]
+            return found

@@ -1,16 +1,14 @@
 """Finds tensors that eager code computed between Dynamo's graphs, which would otherwise be a silent fallback."""
 
-import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 
+from torch_tpu.backend.containers import tensors_in
 from torch_tpu.backend.shape_cache import Site, Variant
 from torch_tpu.compiler.pipeline import HostOp
 from torch_tpu.frontend.tracer import is_dense
-
-_MAX_DEPTH = 16
 
 
 class Visit(NamedTuple):
@@ -21,27 +19,6 @@ class Visit(NamedTuple):
     args: Sequence[Any]
     results: Sequence[Any]
     inputs: list[torch.Tensor] | None  # copies from before the run, kept only when a tool is looking
-
-
-def tensors_in(value: Any, path: str = "", depth: int = 0) -> Iterator[tuple[str, torch.Tensor]]:
-    """Every tensor in containers and plain objects, with its path."""
-    items: Any = ()
-    if isinstance(value, torch.Tensor):
-        yield path, value
-    elif depth > _MAX_DEPTH or isinstance(value, torch.nn.Module | type) or callable(value):
-        return
-    elif type(value).__name__.endswith("QuantTensor"):
-        yield path, value.value
-    elif isinstance(value, Mapping):
-        items = value.items()
-    elif isinstance(value, tuple | list):
-        items = zip(getattr(value, "_fields", range(len(value))), value, strict=True)
-    elif dataclasses.is_dataclass(value):
-        items = ((field.name, getattr(value, field.name)) for field in dataclasses.fields(value))
-    elif depth < 4 and type(value).__module__ != "builtins":
-        items = getattr(value, "__dict__", {}).items()
-    for key, item in items:
-        yield from tensors_in(item, f"{path}.{key}" if path else str(key), depth + 1)
 
 
 def _storages(value: Any) -> set[int]:

@@ -8,7 +8,8 @@ from torch import fx
 from torch_tpu.backend import dynamo
 from torch_tpu.backend.dynamo_graph import Segment
 from torch_tpu.backend.session import CURRENT, Session
-from torch_tpu.compiler.options import Settings, parse_options
+from torch_tpu.compiler.config_file import settings_of
+from torch_tpu.compiler.options import Settings
 from torch_tpu.ir.errors import TpuError
 
 
@@ -38,4 +39,4 @@ def _wrap(settings: Settings, compilation: dynamo.Compilation) -> Any:
     return entry
 
 
-dynamo.install(backend, parse_options, _wrap)
+dynamo.install(backend, settings_of, _wrap)

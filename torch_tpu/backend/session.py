@@ -12,20 +12,20 @@ import torch
 from torch import fx
 
 from torch_tpu.backend import dynamo
-from torch_tpu.backend.brevitas_copy import TrainedModel, warn_of_unconverted
+from torch_tpu.backend.brevitas_copy import Copies, warn_of_unconverted
+from torch_tpu.backend.containers import tensors_in
 from torch_tpu.backend.dynamo_graph import Captured, Counts, Segment
-from torch_tpu.backend.eager_gaps import Visit, eager_code, tensors_in
+from torch_tpu.backend.eager_gaps import Visit, eager_code
 from torch_tpu.backend.eager_semantics import run_captured, shares_memory
 from torch_tpu.backend.module_paths import ModelNames, check_size, port_names, reachable, unwrapped
 from torch_tpu.backend.observations import Collector
 from torch_tpu.backend.shape_cache import Site, Variant
 from torch_tpu.backend.warn_once import Notices
 from torch_tpu.compiler.options import Settings
-from torch_tpu.compiler.pipeline import Compiled, HostOp, compile_graph, simplify
+from torch_tpu.compiler.pipeline import Compiled, HostOp, compile_graph, fold, observing
 from torch_tpu.compiler.stage_text import dump_stages
 from torch_tpu.frontend.tracer import widened
-from torch_tpu.fx_ir.graph import ancestors, layer_of, op_name, outputs_of, with_bodies
-from torch_tpu.fx_passes.insert_observers import insert_observers
+from torch_tpu.fx_ir.graph import layer_of, with_bodies
 from torch_tpu.ir.errors import TpuError, suggestion
 from torch_tpu.quant.calibration.contents import Contents
 from torch_tpu.quant.calibration.table import CalibrationTable
@@ -62,7 +62,7 @@ class Session:
         self.sites: dict[Hashable, Site] = {}
         self.collector: Collector | None = None
         self.table: CalibrationTable | None = None  # the one that `calibrate` last yielded, which `refine` adds to
-        self.trained = TrainedModel.of(self.root, compile_module) if "brevitas" in sys.modules else None
+        self.copies = Copies.of(self.root, self.eager, compile_module)
         self.notices = Notices(strict=settings.fallback == "error")
         self._audits: dict[Hashable, list[HostOp]] = {}
         self._digest: str | None = None
@@ -98,8 +98,8 @@ class Session:
         with self.lock:
             if digest != self._digest or not digest:
                 self.sites.clear()
-                if self.trained:
-                    self.trained.forget()
+                if self.copies:
+                    self.copies.forget()
             self._digest = digest
         return digest
 
@@ -122,17 +122,21 @@ class Session:
             warn_of_unconverted(reachable(self.eager, call.args, call.kwargs))
         self._calls += 1
         self._classes.alert_guards()
+        compiled = self.compiled
+        if self.copies:
+            compiled = self.copies.suiting(call.args, call.kwargs, self._forget_programs)
+            call.model_names = compiled.names
         token = CURRENT.set(call)
         try:
-            result = self.trained.call(call) if self.trained else self.compiled(*call.args, **call.kwargs)
+            result = compiled(*call.args, **call.kwargs)
         finally:
             CURRENT.reset(token)
-        if not call.trained:
+        if not call.in_training:
             self._audit(call, result)
         return result
 
     def note_training(self, call: "Call") -> None:
-        call.trained = True
+        call.in_training = True
         remedy = "Call model.eval() first."
         if self.collector:
             raise self.collector.fail(f"Calibration needs eval mode, and the model is in train mode. {remedy}")
@@ -206,21 +210,15 @@ class Session:
                 self.sites.pop(key, None)
                 self._audits.pop(key, None)
 
+    def _forget_programs(self) -> None:
+        self.sites.clear()
+        self.weights_changed()
+
     def weights_changed(self) -> None:
         self._digest = None
 
     def float_graph(self, captured: Captured, for_integers: bool | None = None) -> fx.Graph:
-        trace = captured.trace
-        graph = simplify(trace.graph, self.settings.policy.may_quantise if for_integers is None else for_integers)
-        # What the model writes back to the user's inputs stays exact, if it needs no weights.
-        written = ancestors(outputs_of(graph)[len(trace.results) :][: len(trace.mutated)])
-        if not any(
-            "weight" in node.kwargs or "matmul" in op_name(node.target)
-            for node in written
-            if node.op == "call_function"
-        ):
-            for node in written:
-                node.meta["exact"] = True
+        graph = fold(captured.trace, self.settings.policy.may_quantise if for_integers is None else for_integers)
         self._layers.update(path for part in with_bodies(graph) for node in part.nodes for path in layer_of(node).paths)
         return graph
 
@@ -247,7 +245,7 @@ class Call:
     trail: int = 0  # a hash of the graphs that have run so far, which tells apart two runs of one graph
     counts: Counts | None = None
     fresh: bool = False
-    trained: bool = False
+    in_training: bool = False
     model_names: ModelNames | None = None
 
     def names(self) -> ModelNames:
@@ -257,7 +255,7 @@ class Call:
 
     def run(self, segment: Segment, args: Sequence[Any]) -> Any:
         session = self.session
-        if self.trained:  # gradients may have to flow through the rest of the call
+        if self.in_training:  # gradients may have to flow through the rest of the call
             return segment.module(*args)
         if session.root is None and not self.visits:
             self.trail = hash(tuple(id(x) for x in self.args if isinstance(x, torch.nn.Module)))
@@ -300,8 +298,7 @@ class Call:
             if variant.observed is None:
                 for other in list(site.variants.values())[:-2]:  # each holds a folded copy of the weights
                     other.observed = None
-                variant.observed = session.float_graph(captured, for_integers=True)
-                insert_observers(variant.observed, collector.record)
+                variant.observed = observing(session.float_graph(captured, for_integers=True), collector.record)
             return partial(Collector.run, variant.observed)
         if variant.compiled is None:
             variant.compiled, self.fresh = session.compile(self, site, captured), True

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from torch_tpu.compiler.options import Settings, parse_options
 from torch_tpu.ir.errors import TpuError
 from torch_tpu.ir.files import PathLike, read_text, write_atomically
 from torch_tpu.ir.target import PRESETS
@@ -16,7 +17,14 @@ MAX_BYTES = 2**22
 _PATHS = ("target", "calibration", "dump_dir")
 
 
-def with_config(options: Any) -> Any:
+def settings_of(options: Any = None, mode: str | None = None) -> Settings:
+    """What torch.compile was given, checked."""
+    if mode is not None:
+        raise TpuError(f"mode={mode!r} belongs to the inductor backend. Remove it; this backend takes options= only.")
+    return parse_options({} if options is None else _with_config(options))
+
+
+def _with_config(options: Any) -> Any:
     """Options in which a config file's contents replace its path. Those given beside the file win over its own."""
     if isinstance(options, str | os.PathLike):
         return read_config(options)
@@ -29,8 +37,6 @@ def with_config(options: Any) -> Any:
 
 
 def read_config(path: PathLike) -> dict[str, Any]:
-    from torch_tpu.compiler.options import parse_options
-
     text = read_text(path, "config", MAX_BYTES)
     if not text.strip():
         raise TpuError(f"The config {path} is empty. Write it again, or leave it out.")

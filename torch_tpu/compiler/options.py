@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from torch_tpu.compiler.config_file import with_config
 from torch_tpu.ir.errors import TpuError, suggestion
 from torch_tpu.ir.executable import OBJECTIVES
 from torch_tpu.ir.precisions import PRECISIONS
@@ -37,10 +36,7 @@ class Settings:
         return self
 
 
-def parse_options(options: Any = None, mode: str | None = None) -> Settings:
-    if mode is not None:
-        raise TpuError(f"mode={mode!r} belongs to the inductor backend. Remove it; this backend takes options= only.")
-    options = {} if options is None else with_config(options)
+def parse_options(options: Any) -> Settings:
     if not isinstance(options, Mapping):
         raise TpuError(f"options is a {type(options).__name__}. Pass a dict.")
     for key in options:

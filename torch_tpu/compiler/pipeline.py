@@ -9,29 +9,20 @@ import torch
 from torch import fx
 
 from torch_tpu.compiler.options import Settings
+from torch_tpu.compiler.simplify import simplify
 from torch_tpu.device_sim import reference
+from torch_tpu.frontend.tracer import Trace
 from torch_tpu.fx_ir import graph as float_graph
-from torch_tpu.fx_ir.fake_quant import is_trained
-from torch_tpu.fx_ir.graph import duplicate, inputs_of, layer_of, outputs_of, with_bodies
-from torch_tpu.fx_passes.centre_scores import centre_scores
-from torch_tpu.fx_passes.clamp_tables import clamp_tables
-from torch_tpu.fx_passes.find_linears import find_linears
-from torch_tpu.fx_passes.fold_batch_norm import fold_batch_norm
-from torch_tpu.fx_passes.fold_constants import fold_constants
-from torch_tpu.fx_passes.fuse_activations import fuse_activations
-from torch_tpu.fx_passes.fuse_masks import fuse_masks
-from torch_tpu.fx_passes.fuse_norms import fuse_norms
-from torch_tpu.fx_passes.fuse_pointwise import fuse_pointwise
-from torch_tpu.fx_passes.keep_angles import keep_angles
+from torch_tpu.fx_ir.graph import ancestors, inputs_of, layer_of, op_name, outputs_of
+from torch_tpu.fx_passes.insert_observers import Record, insert_observers
 from torch_tpu.fx_passes.partition import Stage, partition
-from torch_tpu.fx_passes.promote_integers import promote_integers
 from torch_tpu.ir.errors import TpuError
 from torch_tpu.ir.float_graph import FloatGraph
 from torch_tpu.ir.graph import Graph
 from torch_tpu.ir.verify import verify_graph
 from torch_tpu.lowering.lower import lower
 from torch_tpu.lowering.planning import plan
-from torch_tpu.program import Program
+from torch_tpu.program import Program, run_arrays
 from torch_tpu.quant.quantise import quantise
 from torch_tpu.quant.weights.integers import WeightCache
 
@@ -51,24 +42,20 @@ def host_op(name: str, reason: str, source: str) -> HostOp:
     return HostOp(name, f"{reason} ({source})" if source else reason, source)
 
 
-def simplify(traced: fx.Graph, for_integers: bool) -> fx.Graph:
-    """A copy of the traced graph, folded and fused. Float programs take masks as they are."""
-    graph, for_integers = duplicate(traced), for_integers or is_trained(traced)
-    for part in with_bodies(graph):
-        fold_constants(part)
-        promote_integers(part)
-        find_linears(part)
-        fuse_norms(part)
-        if for_integers:
-            fuse_masks(part)
-        fold_batch_norm(part)
-        fuse_activations(part)
-        fuse_pointwise(part)
-        if for_integers:
-            clamp_tables(part)
-            centre_scores(part)
-            keep_angles(part)
-        float_graph.remove_dead(part)
+def fold(trace: Trace, for_integers: bool) -> fx.Graph:
+    """The traced graph after the FX passes. What it writes back to its inputs stays exact, if that needs no weights."""
+    graph = simplify(trace.graph, for_integers)
+    written = ancestors(outputs_of(graph)[len(trace.results) :][: len(trace.mutated)])
+    calls = (node for node in written if node.op == "call_function")
+    if not any("weight" in node.kwargs or "matmul" in op_name(node.target) for node in calls):
+        for node in written:
+            node.meta["exact"] = True
+    return graph
+
+
+def observing(graph: fx.Graph, record: Record) -> fx.Graph:
+    """The folded graph as calibration runs it."""
+    insert_observers(graph, record)
     return graph
 
 
@@ -105,7 +92,7 @@ class DeviceStage:
         arrays = [x.numpy() for x in inputs]
         on_device = self.settings.engine == "device"
         return list(
-            map(torch.from_numpy, self.program._run(arrays) if on_device else reference.run(self.graph, arrays))
+            map(torch.from_numpy, run_arrays(self.program, arrays) if on_device else reference.run(self.graph, arrays))
         )
 
 

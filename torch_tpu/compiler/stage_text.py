@@ -9,6 +9,7 @@ from torch_tpu.fx_ir.graph import describe
 from torch_tpu.ir.errors import TpuError
 from torch_tpu.ir.files import write_atomically
 from torch_tpu.ir.formats import text
+from torch_tpu.program import executable_of
 
 
 def dump_stages(folder: Path, number: int, traced: fx.Graph, folded: fx.Graph, compiled: Compiled) -> None:
@@ -17,7 +18,7 @@ def dump_stages(folder: Path, number: int, traced: fx.Graph, folded: fx.Graph, c
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise TpuError(f"Cannot make the dump_dir {folder}: {error.strerror}. Choose a writable folder.") from error
-    executables = [stage.program._executable for stage in compiled.device_stages]
+    executables = [executable_of(stage.program) for stage in compiled.device_stages]
     stages = {
         "traced": describe(traced),
         "folded": describe(folded),

@@ -58,7 +58,12 @@ def _scatter(view: fx.Node, value: fx.Node, layer: Any) -> fx.Node:
     shape = shape_of(parent)
 
     def emit(target: Any, out: Any, label: str, **kwargs: Any) -> fx.Node:
-        meta = {"shape": tuple(out), "dtype": parent.meta["dtype"], "layer": layer(label)}
+        meta = {
+            "shape": tuple(out),
+            "dtype": parent.meta["dtype"],
+            "layer": layer(label),
+            "written": label == "scatter",
+        }
         node = add_call(view.graph, target, kwargs, **meta)
         node.meta["constant"] = all(source.meta.get("constant", True) for source in node.all_input_nodes)
         return node

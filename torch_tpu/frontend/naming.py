@@ -1,12 +1,12 @@
 """Gives each traced op a layer name for people, and a key that is the same at every shape and in every process."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import replace
 from typing import NamedTuple
 
 from torch import fx
 
-from torch_tpu.fx_ir.graph import MOVEMENT, inputs_of, layer_of, op_of
+from torch_tpu.fx_ir.graph import MOVEMENT, aten, inputs_of, layer_of, op_of
 from torch_tpu.ir.layer import Layer
 
 
@@ -20,6 +20,8 @@ class Place(NamedTuple):
 
 
 _MOVEMENT_NAMES = {op.__name__ for op in MOVEMENT}
+_JOINS = frozenset((aten.cat, aten.index_copy, aten.index_put))
+_MAX_READERS = 6
 
 
 class Namer:
@@ -56,3 +58,22 @@ class Namer:
                 reader = next(iter(reader.users))
             key = layer_of(reader).key
             node.meta["layer"] = Layer(f"input_{number}", f"{key}<input{self._next(key, '<input') or ''}")
+
+
+def name_readers(graph: fx.Graph) -> None:
+    """Tells each layer which ops read its value.
+
+    A value has another key when the graph is cut elsewhere, or when it comes from a cache. Its readers keep theirs.
+    Ops that only move values are no readers, since they come and go with shapes.
+    """
+    readers: dict[fx.Node, list[str]] = defaultdict(list)
+    for node in reversed(graph.nodes):
+        if not (layer := node.meta.get("layer")):
+            continue
+        own, op = tuple(dict.fromkeys(readers[node]))[:_MAX_READERS], op_of(node)
+        node.meta["layer"] = replace(layer, readers=own, borrows=node.op == "placeholder" or op in _JOINS)
+        operands: list[fx.Node] = []
+        fx.node.map_arg(node.kwargs, operands.append)
+        for slot, x in enumerate(operands):
+            direct = () if op in MOVEMENT else (f"{layer.key}<{slot} {layer.site}".rstrip(),)
+            readers[x][:0] = (*direct, *own) if op in MOVEMENT or op in _JOINS else direct

@@ -20,7 +20,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from torch_tpu.frontend.aliases import Alias, Storage
 from torch_tpu.frontend.decompositions import DECOMPOSITIONS
-from torch_tpu.frontend.naming import Namer
+from torch_tpu.frontend.naming import Namer, name_readers
 from torch_tpu.fx_ir import composites
 from torch_tpu.fx_ir.graph import Body, add_call, add_constant, aten, is_random, op_name, outputs_of, remove_dead
 from torch_tpu.ir.errors import TpuError
@@ -143,6 +143,7 @@ class Tracer(TorchDispatchMode):
         self.graph.output(nodes)
         remove_dead(self.graph)
         self.namer.name_inputs(self.graph)
+        name_readers(self.graph)
         return Trace(self.graph, positions, tuple(results), tuple(self._originals))
 
     def node(self, x: torch.Tensor) -> fx.Node:

@@ -12,10 +12,12 @@ class Layer:
     paths: tuple[str, ...] = ()  # every module and layer name that the node answers to
     source: str = ""
     site: str = ""  # a digest of the source line, for ops that belong to no module of their own
+    readers: tuple[str, ...] = ()  # the operands of later ops that the value reaches unchanged, nearest first
+    borrows: bool = False  # it holds values made elsewhere, so it may take the range that its readers saw
 
     def __str__(self) -> str:
         return f"{self.name} ({self.source})" if self.source else self.name
 
     def followed_by(self, last: "Layer") -> "Layer":
         """The layer of a fused node: it goes by its first op's name, and computes its last op's value."""
-        return replace(self, key=last.key, site=last.site, paths=(*self.paths, *last.paths))
+        return replace(last, name=self.name, source=self.source, paths=(*self.paths, *last.paths))

@@ -7,11 +7,13 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch.utils import _pytree as pytree
 
-from torch_tpu.backend.eager_gaps import tensors_in
+from torch_tpu.backend.containers import stands_for_tensor
 from torch_tpu.backend.module_paths import parameter_names, unwrapped
 from torch_tpu.backend.session import Call, Session, session_of
-from torch_tpu.compiler.pipeline import build_stage, lower_stages, simplify
+from torch_tpu.compiler.pipeline import build_stage, lower_stages
+from torch_tpu.compiler.simplify import simplify
 from torch_tpu.diagnostics.comparison import Comparison
 from torch_tpu.frontend.tracer import widened
 from torch_tpu.fx_ir.graph import add_constant, ancestors, extract, inputs_of, layer_of, outputs_of
@@ -130,7 +132,7 @@ def _whole_graph(call: Call, result: Any, given: nesting.Flat, cut_at: Any) -> t
             returned = nesting.flatten(_plain(result))
             produced = (y for y in visit.results if isinstance(y, torch.Tensor))
             known = {**placeholders, **{id(y): node for y, node in zip(produced, outputs_of(graph), strict=False)}}
-            known.update({y.data_ptr(): known[id(y)] for y in visit.results if id(y) in known and call.session.trained})
+            known.update({y.data_ptr(): known[id(y)] for y in visit.results if id(y) in known and call.session.copies})
             outputs = [
                 known.get(id(y)) or known.get(y.data_ptr()) or add_constant(graph, widened(y)) for y in returned.leaves
             ]
@@ -152,12 +154,9 @@ def _whole_graph(call: Call, result: Any, given: nesting.Flat, cut_at: Any) -> t
 
 def _plain(result: Any) -> Any:
     """Brevitas's quantised tensors count as their values."""
-    is_quantised = lambda value: type(value).__name__.endswith("QuantTensor")  # noqa: E731
-    if not any(map(is_quantised, torch.utils._pytree.tree_leaves(result, is_quantised))):
+    if not any(map(stands_for_tensor, pytree.tree_leaves(result, stands_for_tensor))):
         return result
-    return torch.utils._pytree.tree_map(
-        lambda y: next(tensors_in(y))[1] if is_quantised(y) else y, result, is_leaf=is_quantised
-    )
+    return pytree.tree_map(lambda y: y.value if stands_for_tensor(y) else y, result, is_leaf=stands_for_tensor)
 
 
 def _cut(graph: fx.Graph, cut_at: str | Sequence[str]) -> tuple[list[fx.Node], nesting.Flat]:
