@@ -34,6 +34,7 @@ class Moments(NamedTuple):
     zero_point: Word
     centre: Word
     eps: Word  # an integer, or the bits of a double
+    limit: Word
 
 
 def _launcher(code: int, epilogue: Epilogue, words: Sequence[int]) -> Launcher:
@@ -54,9 +55,9 @@ def softmax_launcher(op: Softmax, isa: Isa) -> Launcher:
 
 def norm_launcher(op: Norm, isa: Isa) -> Launcher:
     epilogue, x = Epilogue(op), op.inputs[0]
-    code = kernel(norm, isa, x.dtype, epilogue.form, epilogue.per_channel)
+    code = kernel(norm, isa, x.dtype, x.type.magnitude > op.limit, epilogue.form, epilogue.per_channel)
     eps = struct.unpack("q", struct.pack("d", op.eps))[0] if x.dtype.is_float else op.int_eps
-    return _launcher(code, epilogue, Moments(x.type.zero_point, op.centre, eps))
+    return _launcher(code, epilogue, Moments(x.type.zero_point, op.centre, eps, op.limit))
 
 
 def _statistics(call: Call, block: Block, row: Value) -> Value:
@@ -117,7 +118,8 @@ def _integer_power(below: Value, exponent: Exponent) -> Value:
     return fraction << SOFTMAX_BITS - EXP2_BITS >> whole.min(31)
 
 
-def norm(k: Builder, dtype: DType, form: Form, per_channel: bool) -> None:
+def norm(k: Builder, dtype: DType, shifts: bool, form: Form, per_channel: bool) -> None:
+    """With `shifts`, a row may hold values too large to sum as they are."""
     call = Call(k)
     ending, moments, walk = call.take(Ending), call.take(Moments), Walk(k, call, [dtype.itemsize, form.output.itemsize])
     length = walk.grid.columns
@@ -125,6 +127,15 @@ def norm(k: Builder, dtype: DType, form: Form, per_channel: bool) -> None:
     def values(spot: Spot) -> Value:
         x = load(k, spot.address(0), dtype, F64 if form.real else I32)
         return x if form.real else x - moments.zero_point
+
+    def shifted(spot: Spot, shift: Value) -> Value:
+        return values(spot) + (1 << shift >> 1) >> shift if shifts else values(spot)
+
+    def row_shift(block: Block, row: Value) -> Value:
+        peaks = k.variable(1, vector(I32))
+        for spot in walk.along(block, row):
+            peaks.set(peaks.max(_inside(k, spot).select(abs(values(spot)), 0)))
+        return 64 - ((peaks.fold(Value.max).to(I64) - 1) // moments.limit).leading_zeros()
 
     def real_statistics(block: Block, row: Value) -> list[Value]:
         totals, squares = k.variable(0, vector(F64)), k.variable(0, vector(F64))
@@ -138,20 +149,22 @@ def norm(k: Builder, dtype: DType, form: Form, per_channel: bool) -> None:
 
     def integer_statistics(block: Block, row: Value) -> list[Value]:
         totals, squares = k.variable(0, vector(I32)), k.variable(0, vector(I64, LANES // 2))
+        shift = row_shift(block, row) if shifts else k.constant(0)
         for spot in walk.along(block, row):
-            x = _inside(k, spot).select(values(spot), 0)
+            x = _inside(k, spot).select(shifted(spot, shift), 0)
             totals.set(totals + x)
             squares.set(sum((multiply_low(half, half) for half in halves(x)), squares.get()))
         total = totals.fold(operator.add).to(I64) * moments.centre
-        spread = (length * squares.fold(operator.add) - total * total + moments.eps).clamp(1, 2**62 - 1)
+        eps = (moments.eps >> 2 * shift).max(1)
+        spread = (length * squares.fold(operator.add) - total * total + eps).clamp(1, 2**62 - 1)
         headroom = spread.leading_zeros() - 2 >> 1
-        return [total, (1 << 60) // _whole_root(spread << 2 * headroom), 60 - NORM_BITS - headroom]
+        return [total, (1 << 60) // _whole_root(spread << 2 * headroom), 60 - NORM_BITS - headroom, shift]
 
     def terms(spot: Spot) -> list[Value]:
-        total, factor, rshift = Reader(k, _statistics(call, spot.block, spot.row)).words(3)
+        total, factor, rshift, shift = Reader(k, _statistics(call, spot.block, spot.row)).words(4)
         if form.real:
             return [((values(spot) - total.view(F64)) * factor.view(F64)).to(F32)]
-        deviation = values(spot) * length - total
+        deviation = shifted(spot, shift) * length - total
         if form.wide:
             return [deviation.to(I64) * factor >> rshift]
         even, odd = (multiply_low(half, half.like(factor)) for half in halves(deviation))
