@@ -13,10 +13,10 @@ from torch_tpu.ir.commands import DDR
 from torch_tpu.ir.executable import Constant
 from torch_tpu.ir.graph import Graph, Scan
 from torch_tpu.ir.tensors import Tensor
-from torch_tpu.lowering.planning.ordering import chain_order
 from torch_tpu.lowering.planning.regions import ANYWHERE, Buffer, Region, Room, dense, own_buffer
-from torch_tpu.lowering.planning.sinking import PINNED_SHARE, sink_into_scans
-from torch_tpu.lowering.planning.splitting import fit_ops
+from torch_tpu.lowering.planning.rewrites.ordering import chain_order
+from torch_tpu.lowering.planning.rewrites.sinking import PINNED_SHARE, sink_into_scans
+from torch_tpu.lowering.planning.rewrites.splitting import fit_ops
 from torch_tpu.lowering.planning.tasks import Copy, Job, Loop, LoopEnd, Pick, Task, Work
 
 DDR_ALIGNMENT = 64

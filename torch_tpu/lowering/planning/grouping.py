@@ -14,8 +14,8 @@ from torch_tpu.ir.target import Target
 from torch_tpu.lowering.planning.estimate import Price, Prices
 from torch_tpu.lowering.planning.moves import MAX_GROUP, GroupMove, Heir, Local, Moves, TransferMove
 from torch_tpu.lowering.planning.regions import Buffer
+from torch_tpu.lowering.planning.rewrites.splitting import layer
 from torch_tpu.lowering.planning.schedule import Estimate, Schedule, Stage
-from torch_tpu.lowering.planning.splitting import layer
 from torch_tpu.lowering.planning.tasks import Job, Loop, LoopEnd, Work, stretch_over_loops
 
 MAX_COMMANDS = 1_000_000

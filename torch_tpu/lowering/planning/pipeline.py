@@ -15,8 +15,8 @@ from torch_tpu.lowering.planning.emission import Action, Kind, Listing, emit
 from torch_tpu.lowering.planning.grouping import Search
 from torch_tpu.lowering.planning.middle_memory import Middle
 from torch_tpu.lowering.planning.regions import Room
+from torch_tpu.lowering.planning.rewrites.splitting import TooSmall, fit_ops, layer
 from torch_tpu.lowering.planning.schedule import Group, Schedule
-from torch_tpu.lowering.planning.splitting import TooSmall, fit_ops, layer
 from torch_tpu.lowering.planning.tasks import Job
 from torch_tpu.lowering.planning.timing import Clock
 from torch_tpu.lowering.planning.waits import encode, sink_stores
