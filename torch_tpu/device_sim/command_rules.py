@@ -4,11 +4,12 @@ import functools
 from itertools import pairwise
 
 from torch_tpu.ir import ops
-from torch_tpu.ir.commands import DDR, Command, Compute, Dma, GatherRows, Repeat, View
+from torch_tpu.ir.commands import DDR, Command, Compute, Dma, GatherRows, Repeat, ScatterRows, View
 from torch_tpu.ir.errors import VerifyError
 from torch_tpu.ir.executable import Executable
 from torch_tpu.ir.formats.command_words import views_of
 from torch_tpu.ir.graph import Scan
+from torch_tpu.ir.ops.scatter import Scatter
 from torch_tpu.ir.packing import ParameterLayout, parameter_layout
 from torch_tpu.ir.target import MAX_MEMORY_BYTES
 from torch_tpu.ir.tensors import MAX_RANK, Shape, Span, Tensor
@@ -55,6 +56,8 @@ def _table_rules(e: Executable) -> ops.Rules:
             yield address % port.tensor.dtype.itemsize == 0, "a port is aligned"
     inputs = zip(graph.inputs, e.input_addresses, strict=True)
     yield _apart([(at, at + port.tensor.nbytes) for port, at in inputs]), "inputs do not overlap"
+    olds, news = e.input_addresses[len(graph.arguments) :], e.output_addresses[len(graph.returned) :]
+    yield olds == news, "a state's new value takes the place of its old one"
     for p in e.placements:
         yield 0 <= p.memory < len(sizes) and 0 <= p.offset <= p.offset + p.nbytes <= sizes[p.memory], "buffers fit"
         yield min(p.first, p.last) >= -1 and max(p.first, p.last) <= len(e.commands), "buffers name real commands"
@@ -128,6 +131,12 @@ class CommandRules:
                 raise Broken("rows are gathered from a matrix by 32-bit indices")
             if written.shape != (*indices.shape, table.shape[1]):
                 raise Broken("there is a row for each index")
+        if isinstance(command, ScatterRows):
+            source, positions = command.source, command.positions
+            if not isinstance(e.ops[command.op], Scatter) or len(positions.shape) != 1 or positions.itemsize != 4:
+                raise Broken("slices are scattered by a list of 32-bit positions")
+            if source.shape != (*positions.shape, *written.shape[1:]):
+                raise Broken("there is a slice for each position")
         return 0, 0
 
     def _check_view(self, view: View, rounds: int) -> None:

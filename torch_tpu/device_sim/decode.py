@@ -4,14 +4,13 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from torch_tpu.device_sim.codegen.isa import Isa
-from torch_tpu.device_sim.kernels import (
-    dma,
-)
+from torch_tpu.device_sim.kernels import dma
 from torch_tpu.device_sim.kernels.launch import Launch, Launcher, with_lookahead
 from torch_tpu.device_sim.launchers import LAUNCHERS
 from torch_tpu.device_sim.memories import AddressMap
-from torch_tpu.ir.commands import DDR, Compute, Dma, GatherRows, Repeat, View
+from torch_tpu.ir.commands import DDR, Compute, GatherRows, Repeat, ScatterRows, View
 from torch_tpu.ir.executable import Executable
+from torch_tpu.ir.formats.command_words import views_of
 from torch_tpu.ir.packing import parameter_layout
 
 Access = tuple[int, int, int]  # a memory, and a range of its bytes
@@ -65,11 +64,13 @@ class Decoder:
             views = [*command.inputs, *self._parameters(command), command.output]
             launch = self._launchers[command.op][0](command)
         else:
-            views = list(command[:2] if isinstance(command, Dma) else command[:3])  # type: ignore[arg-type]
+            views = list(views_of(command))
             sides = [addresses.locate(view, rounds, written=view is views[-1]) for view in views]
             source, steps = views[0], [view.step for view in views]
             if isinstance(command, GatherRows):
                 launch = dma.gather_launch(self._isa, source.shape, views[1].shape, source.itemsize, sides, steps)
+            elif isinstance(command, ScatterRows):
+                launch = dma.scatter_launch(self._isa, source.shape, views[2].shape[0], source.itemsize, sides, steps)
             else:
                 launch = dma.copy_launch(self._isa, source.shape, source.itemsize, sides, steps)
         *reads, written = ((view.memory, *addresses.check(view, rounds)) for view in views)

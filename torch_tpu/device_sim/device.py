@@ -20,6 +20,7 @@ from torch_tpu.device_sim.table import Table
 from torch_tpu.ir.errors import TpuError
 from torch_tpu.ir.executable import Executable
 from torch_tpu.ir.ops import Gather
+from torch_tpu.ir.ops.scatter import Scatter
 
 _Loop = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)
 _CYCLES_BETWEEN_SIGNALS = 300_000_000  # Python sees Ctrl-C only when the calling thread comes back to it
@@ -35,13 +36,25 @@ class Trace(NamedTuple):
     port_seconds: float
 
 
-class _Workspace:
+class _Route(NamedTuple):
+    """A table, and the ports that it moves to and from the caller."""
+
+    table: Table
+    uploads: list[Transfer]
+    downloads: list[Transfer]
+
+
+class Workspace:
     """The memories and scratch of one call at a time."""
 
     def __init__(self, region_bytes: Sequence[int], regions: int) -> None:
         self.memories = [allocate(nbytes) for nbytes in region_bytes]
         self.bases = (ctypes.c_int64 * regions)(0, *map(address_of, self.memories))
         self._scratch, self._scratch_address = allocate(0), 0
+
+    @property
+    def arena(self) -> np.ndarray:
+        return self.memories[-1]
 
     def scratch(self, nbytes: int) -> int:
         if len(self._scratch) < nbytes:
@@ -68,63 +81,79 @@ class Device:
         self._uploads, self._downloads = transfers[: len(graph.inputs)], transfers[len(graph.inputs) :]
         self._regions = first + 2 * len(ports)
         self._sections = list(self._decoder.sections())
-        self._table = self._with_ports(self._sections)
         self._loop = _Loop(kernel(loop.command_loop, chosen))
-        self._idle: list[_Workspace] = []
+        self._idle: list[Workspace] = []
 
     def run(self, arrays: Sequence[np.ndarray], *, threads: int = 1, checked: bool = False) -> list[np.ndarray]:
         """Takes an array for each input port, float32 for a float port, and gives a new one for each output port.
 
-        `checked` first proves the commands free of hazards, and then runs with all dead memory poisoned.
+        States are ports like any other. `checked` first proves the commands free of hazards, and then runs with all
+        dead memory poisoned.
         """
-        table = self._checked_table if checked else self._table
+        route = self._checked_route if checked else self._route
         try:
             workspace = self._idle.pop()
         except IndexError:
-            workspace = _Workspace(self._addresses.region_bytes, self._regions)
+            workspace = self.workspace()
         for memory in workspace.memories if checked else ():
             memory.fill(POISON)
-        outputs = self._execute(table, workspace, arrays, threads)  # after an interrupt, a helper may still be using it
+        outputs = self._execute(route, workspace, arrays, threads)  # after an interrupt, a helper may still be using it
         if len(self._idle) < _MOST_IDLE_WORKSPACES:
             self._idle.append(workspace)
         return outputs
 
+    def workspace(self) -> Workspace:
+        return Workspace(self._addresses.region_bytes, self._regions)
+
+    def step(self, workspace: Workspace, arrays: Sequence[np.ndarray], threads: int = 1) -> list[np.ndarray]:
+        """As `run`, but the states are no ports: they are in the workspace's arena, and stay there."""
+        return self._execute(self._stateful_route, workspace, arrays, threads)
+
     def trace(self, arrays: Sequence[np.ndarray], *, threads: int = 1) -> Trace:
         """Runs from zeroed memories, and times each command."""
-        table, workspace = self._table, _Workspace(self._addresses.region_bytes, self._regions)
+        table, workspace = self._route.table, self.workspace()
         for memory in workspace.memories:
             memory.fill(0)  # so that no command is timed while the host first maps a page
         nanoseconds = np.zeros(len(table.tasks), np.int64)
-        outputs = self._execute(table, workspace, arrays, threads, nanoseconds)
+        outputs = self._execute(self._route, workspace, arrays, threads, nanoseconds)
         seconds = np.zeros(len(self.executable.commands) + 1)  # the last is for the ports
         np.add.at(seconds, np.array([task.command for task in table.tasks], np.intp), nanoseconds * 1e-9)
-        ddr = np.concatenate([self._addresses.image(), workspace.memories[-1]])
+        ddr = np.concatenate([self._addresses.image(), workspace.arena])
         return Trace(outputs, ddr, seconds[:-1], float(seconds[-1]))
 
     @functools.cached_property
-    def _checked_table(self) -> Table:
-        hazards.check(self.executable)
-        return self._with_ports(list(with_poison(self.executable, self._decoder, self._sections)))
+    def _route(self) -> _Route:
+        return _with_ports(self._sections, self._uploads, self._downloads)
 
-    def _with_ports(self, sections: Sequence[Section]) -> Table:
-        first, last = (Section(1, [each.task for each in side]) for side in (self._uploads, self._downloads))
-        return Table([first, *sections, last])
+    @functools.cached_property
+    def _checked_route(self) -> _Route:
+        hazards.check(self.executable)
+        poisoning = list(with_poison(self.executable, self._decoder, self._sections))
+        return _with_ports(poisoning, self._uploads, self._downloads)
+
+    @functools.cached_property
+    def _stateful_route(self) -> _Route:
+        graph = self.executable.graph
+        return _with_ports(
+            self._sections, self._uploads[: len(graph.arguments)], self._downloads[: len(graph.returned)]
+        )
 
     def _execute(
         self,
-        table: Table,
-        workspace: _Workspace,
+        route: _Route,
+        workspace: Workspace,
         arrays: Sequence[np.ndarray],
         threads: int,
         nanoseconds: np.ndarray | None = None,
     ) -> list[np.ndarray]:
-        if len(arrays) != len(self._uploads):
-            raise TpuError(f"The program has {len(self._uploads)} inputs, and got {len(arrays)}. Pass one for each.")
-        bases, records = workspace.bases, [port.record(x) for port, x in zip(self._uploads, arrays, strict=True)]
-        for port, x, (record, _) in zip(self._uploads, arrays, records, strict=True):
+        table, uploads, downloads = route
+        if len(arrays) != len(uploads):
+            raise TpuError(f"The program has {len(uploads)} inputs, and got {len(arrays)}. Pass one for each.")
+        bases, records = workspace.bases, [port.record(x) for port, x in zip(uploads, arrays, strict=True)]
+        for port, x, (record, _) in zip(uploads, arrays, records, strict=True):
             bases[port.region], bases[port.region + 1] = address_of(x), record
-        outputs = [np.empty(each.port.shape, each.dtype) for each in self._downloads]
-        for port, y in zip(self._downloads, outputs, strict=True):
+        outputs = [np.empty(each.port.shape, each.dtype) for each in downloads]
+        for port, y in zip(downloads, outputs, strict=True):
             bases[port.region] = address_of(y)
         threads = workers.usable(min(threads, table.most_threads))
         frame = (ctypes.c_int64 * len(loop.Frame._fields))(
@@ -132,7 +161,7 @@ class Device:
             *(workspace.scratch(threads * table.scratch_bytes), table.scratch_bytes, threads),
             0 if nanoseconds is None else address_of(nanoseconds),
         )
-        state = (ctypes.c_int64 * (loop.CLAIMS + threads * loop.LINE))()
+        state = (ctypes.c_int64 * table.state_words(threads))()
         in_use = [self, workspace, tuple(arrays), records, tuple(outputs), nanoseconds]
         try:
             if threads == 1:
@@ -147,16 +176,21 @@ class Device:
             raise
         in_use.clear()  # a helper that is late touches only the table, the frame and the state
         if state[loop.FAULT]:
-            raise self._fault(table, state[loop.FAULT] + loop.CANCELLED)
+            raise self._fault(route, state[loop.FAULT] + loop.CANCELLED)
         return outputs
 
-    def _fault(self, table: Table, entry: int) -> TpuError:
-        if entry < len(self._uploads):
-            port = self._uploads[entry].port
+    def _fault(self, route: _Route, entry: int) -> TpuError:
+        if entry < len(route.uploads):
+            port = route.uploads[entry].port
             return port.nan_error() if port.is_float else port.range_error()
-        op = self.executable.ops[self.executable.commands[table.tasks[entry].command].op]
-        assert isinstance(op, Gather)
+        op = self.executable.ops[self.executable.commands[route.table.tasks[entry].command].op]
+        assert isinstance(op, Gather | Scatter)
         return op.index_error()
+
+
+def _with_ports(sections: Sequence[Section], uploads: list[Transfer], downloads: list[Transfer]) -> _Route:
+    first, last = (Section(1, [each.task for each in side]) for side in (uploads, downloads))
+    return _Route(Table([first, *sections, last]), uploads, downloads)
 
 
 def _lead(run: Callable[..., int], frame: ctypes.Array, state: ctypes.Array) -> None:

@@ -9,7 +9,7 @@ from torch_tpu.device_sim import shadow
 from torch_tpu.device_sim.command_rules import ELEMENTWISE, REMEDY, Broken, CommandRules, check_tables, command_error
 from torch_tpu.device_sim.timeline import timeline
 from torch_tpu.ir import cost
-from torch_tpu.ir.commands import DDR, Command, Compute, Dma, Repeat, View
+from torch_tpu.ir.commands import DDR, Command, Compute, Dma, Repeat, ScatterRows, View
 from torch_tpu.ir.errors import TpuError, VerifyError
 from torch_tpu.ir.executable import Executable
 from torch_tpu.ir.formats.command_words import views_of
@@ -121,6 +121,8 @@ class _Trace:
             whole = isinstance(command, Dma) and self._pattern(written)[1] == 1 and _same_walk(read[0], written)
             for view in read:
                 self._touch(shadow.READ_TO_COPY if whole else shadow.READ, view)
+            if isinstance(command, ScatterRows):  # what it does not write must be there already
+                self._touch(shadow.READ_IN_PLACE, written)
         self._touch(shadow.WRITE, written)
         self._finish_row(cost.engine(command, e.target), command.waits)
 

@@ -5,14 +5,19 @@ import numpy as np
 from torch_tpu.device_sim import reference
 from torch_tpu.ir.graph import Graph
 from torch_tpu.ir.ops import Gather
+from torch_tpu.ir.ops.scatter import Scatter
 from torch_tpu.ir.tensors import DType
 
 
 def noise(graph: Graph, seed: int = 0) -> list[np.ndarray]:
-    """Quantised inputs cover their range. Wide integers may be ids, so they stay below the smallest table's size."""
+    """Quantised inputs cover their range. Wide integers may be ids, so they stay below the smallest table's size.
+
+    There is an array for each of the graph's arguments.
+    """
     rng, arrays = np.random.default_rng(seed), []
-    rows = min((op.inputs[0].shape[0] for op in graph.walk() if isinstance(op, Gather)), default=16)
-    for port in graph.inputs:
+    sizes = [op.inputs[0].shape[0] for op in graph.walk() if isinstance(op, Gather)]
+    rows = min(sizes + [op.output.shape[op.axis] for op in graph.walk() if isinstance(op, Scatter)], default=16)
+    for port in graph.arguments:
         kind, shape = port.tensor.type, port.tensor.shape
         if kind.dtype.is_float:
             stored: np.ndarray = rng.standard_normal(shape)

@@ -45,6 +45,19 @@ class GatherRows(NamedTuple):
     waits: tuple[int, ...] = ()
 
 
+class ScatterRows(NamedTuple):
+    """target[positions[j], ...] = source[j, ...] for each j in order, on the DMA engine of the target's memory.
+
+    If any position is outside the target's first axis, it writes nothing and the run stops.
+    """
+
+    source: View
+    positions: View
+    target: View
+    op: int
+    waits: tuple[int, ...] = ()
+
+
 class Compute(NamedTuple):
     """Computes the tile of `Executable.ops[op]` that starts at `origin` and has the shape of `output`.
 
@@ -65,11 +78,14 @@ class Repeat(NamedTuple):
     """Runs the next `length` commands `rounds` times. It does not nest.
 
     Every engine drains before the first round and after each, so no wait needs to cross into or out of the loop.
+    `count_at` views one I32. If given, its value at the start, cut to [0, rounds], is the number of rounds.
     """
 
     rounds: int
     length: int
     op: int
+    count_at: View | None = None
 
 
-Command = Dma | GatherRows | Compute | Repeat
+Transfer = Dma | GatherRows | ScatterRows
+Command = Transfer | Compute | Repeat

@@ -4,9 +4,11 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from torch_tpu.ir.commands import DDR, Command, Compute, Dma, GatherRows
+from torch_tpu.ir.commands import DDR, Command, Compute, Dma, GatherRows, ScatterRows, Transfer, View
+from torch_tpu.ir.formats.command_words import views_of
 from torch_tpu.ir.graph import Graph, Scan
 from torch_tpu.ir.ops import Conv, Gather, MatMul, Norm, Op, Softmax, Strided
+from torch_tpu.ir.ops.scatter import Scatter
 from torch_tpu.ir.packing import parameter_layout
 from torch_tpu.ir.target import Target
 from torch_tpu.ir.tensors import Shape, Tensor
@@ -46,6 +48,8 @@ def engine(command: Command, target: Target) -> int:
     """A memory's index for its DMA engine, or `len(target.memories)` for compute, which also takes `Repeat`."""
     if isinstance(command, Dma):
         return min(command.source.memory, command.target.memory)
+    if isinstance(command, ScatterRows):
+        return command.target.memory
     return command.table.memory if isinstance(command, GatherRows) else len(target.memories)
 
 
@@ -53,7 +57,7 @@ def command_cycles(command: Command, ops: Sequence[Op], target: Target) -> int:
     """How long one run of the command holds its engine. `Repeat` itself is free."""
     if isinstance(command, Compute):
         return tile_cycles(compute_rate(ops[command.op], target), command.output.shape, target)
-    if isinstance(command, Dma | GatherRows):
+    if isinstance(command, Transfer):
         memory = engine(command, target)
         return target.command_cycles + math.ceil(
             _bytes_through(command, memory) / target.memories[memory].bytes_per_cycle
@@ -63,7 +67,7 @@ def command_cycles(command: Command, ops: Sequence[Op], target: Target) -> int:
 
 def ddr_bytes(command: Command) -> int:
     """The bytes that one run of the command reads from DDR, and writes to it."""
-    return _bytes_through(command, DDR) if isinstance(command, Dma | GatherRows) else 0
+    return _bytes_through(command, DDR) if isinstance(command, Transfer) else 0
 
 
 def graph_macs(graph: Graph) -> int:
@@ -77,7 +81,10 @@ def roofline_cycles(graph: Graph, target: Target) -> int:
 
 
 def compulsory_bytes(graph: Graph) -> int:
-    """What must cross DDR's edge once: parameters, the inputs and constants that are read, and computed outputs."""
+    """What must cross DDR's edge once: parameters, the inputs and constants that are read, and computed outputs.
+
+    Of a scatter's result only the update need be written.
+    """
     given = {port.tensor for port in graph.inputs}
     read: dict[Tensor, int] = {}
     total = 0
@@ -88,7 +95,8 @@ def compulsory_bytes(graph: Graph) -> int:
                 picks = isinstance(op, Gather | Strided) and x is op.inputs[0]
                 read[x] = max(read.get(x, 0), min(x.nbytes, op.output.nbytes) if picks else x.nbytes)
     written = {port.tensor for port in graph.outputs if port.tensor.data is None} - given
-    return total + sum(read.values()) + sum(y.nbytes for y in written)
+    updates = {op.output: op.inputs[2] for op in graph.ops if isinstance(op, Scatter)}
+    return total + sum(read.values()) + sum(updates.get(y, y).nbytes for y in written)
 
 
 def _product_width(op: Conv | MatMul) -> int:
@@ -101,10 +109,13 @@ def _product_work(graph: Graph) -> int:
     return work + sum(op.steps * _product_work(op.body) for op in graph.ops if isinstance(op, Scan))
 
 
-def _bytes_through(command: Dma | GatherRows, memory: int) -> int:
+def _bytes_through(command: Transfer, memory: int) -> int:
     """A copy inside one memory passes its port twice."""
-    moved = math.prod(command.target.shape) * command.target.itemsize
-    if isinstance(command, Dma):
-        return moved * ((command.source.memory == memory) + (command.target.memory == memory))
-    indices = math.prod(command.indices.shape) * command.indices.itemsize * (command.indices.memory == memory)
-    return moved * ((command.table.memory == memory) + (command.target.memory == memory)) + indices
+    source, *lists, target = views_of(command)
+    moved = _nbytes(source if isinstance(command, ScatterRows) else target)
+    indices = sum(_nbytes(view) for view in lists if view.memory == memory)
+    return moved * ((source.memory == memory) + (target.memory == memory)) + indices
+
+
+def _nbytes(view: View) -> int:
+    return math.prod(view.shape) * view.itemsize

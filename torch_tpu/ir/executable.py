@@ -65,9 +65,9 @@ class Executable:
     """DDR holds `constants`, read-only, in [0, constant_bytes), and then the arena.
 
     `ops` is what commands index: the graph's ops and scan bodies, with any that the planner split or moved into a scan
-    replaced by what it made. Inputs and outputs are dense in DDR, one address for each of the graph's ports.
-    `memory_bytes` is how much of each memory the commands use. With `keep_all`, every tensor outside a scan's body
-    stays in a dense DDR range of its own.
+    replaced by what it made. Inputs and outputs are dense in DDR, one address for each of the graph's ports. A
+    state's two ports have one address. `memory_bytes` is how much of each memory the commands use. With `keep_all`,
+    every tensor outside a scan's body, but for a state's old value, stays in a dense DDR range of its own.
     """
 
     graph: Graph

@@ -1,6 +1,6 @@
 """The op graph, its ports, and the one op that holds a graph."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -97,6 +97,10 @@ class Graph:
         """Each state with its input and its output."""
         olds, news = self.inputs[len(self.arguments) :], self.outputs[len(self.returned) :]
         return list(zip(self.states, olds, news, strict=True))
+
+    def first_inputs(self, arguments: Sequence[np.ndarray]) -> list[np.ndarray]:
+        """An array for each input in a first run: the arguments, then each state's initial value."""
+        return [*arguments, *(state.value_at(old) for state, old, _ in self.state_ports)]
 
     def walk(self) -> Iterator[Op]:
         """Every op, with each scan's body just before the scan."""

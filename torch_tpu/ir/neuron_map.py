@@ -14,7 +14,7 @@ class Entry(NamedTuple):
     """A DDR range, whose role is "filter+bias", "parameters", "constant", "input", "output" or "activation".
 
     `strides`, in bytes, are given where the range holds `tensor` as it is, rather than packed or a tile at a time.
-    `kept` says that it still does once a run has ended.
+    `kept` says that it still does once a run has ended. A state is an input and an output at one address.
     """
 
     name: str
@@ -36,12 +36,13 @@ def neuron_map(executable: Executable) -> list[Entry]:
     graph = executable.graph
     layers = {y: op.name for op in (*graph.walk(), *executable.ops) for y in op.outputs}
     entries = [_constant_entry(*constant) for constant in executable.constants]
+    olds = {old for _, old, _ in graph.state_ports}
     for role, ports, addresses in (
         ("input", graph.inputs, executable.input_addresses),
         ("output", graph.outputs, executable.output_addresses),
     ):
         for port, address in zip(ports, addresses, strict=True):
-            x, kept = port.tensor, role == "output" or executable.keep_all
+            x, kept = port.tensor, role == "output" or (executable.keep_all and port not in olds)
             entries.append(Entry(x.name, role, address, x.nbytes, x, dense_strides(x), kept, layers.get(x, port.name)))
     listed = {(entry.name, entry.offset) for entry in entries}
     tensors = {x.name: x for x in layers}

@@ -1,4 +1,4 @@
-"""The DMA engine: strided copies, and gathers of rows."""
+"""The DMA engine: strided copies, and gathers and scatters of rows."""
 
 import math
 from typing import NamedTuple
@@ -43,21 +43,42 @@ class Rows(NamedTuple):
     target_stride: Word
 
 
-def copy_launch(isa: Isa, shape: Shape, itemsize: int, sides: list[Strided], steps: list[int]) -> Launch:
-    """`sides` and `steps` are those of the source and the target."""
-    source, target = sides
-    order = sorted(range(len(shape)), key=lambda axis: -target.strides[axis])
-    strides = [[side.strides[axis] for axis in order] for side in (source, target)]
+class Slices(NamedTuple):
+    """`given` positions among `size`, and the bytes from one to the next on each side."""
+
+    given: Word
+    size: Word
+    position_stride: Word
+    source_stride: Word
+    target_stride: Word
+
+
+def _lines(shape: Shape, itemsize: int, source: Shape, target: Shape) -> tuple[Copy, list[list[int]]]:
+    """How to copy between these strides, and the axes that lead to each line."""
+    order = sorted(range(len(shape)), key=lambda axis: -target[axis])
+    strides = [[side[axis] for axis in order] for side in (source, target)]
     axes = merged_axes([shape[axis] for axis in order], strides)
     nbytes = itemsize * (axes.pop()[0] if axes and axes[-1][1:] == [itemsize, itemsize] else 1)
     if len(axes) > 1 and axes[-1][0] < min(axes[-2][0], 8):
         axes[-2:] = axes[-1], axes[-2]
     runs, *run_strides = axes.pop() if axes else (1, 0, 0)
-    lines = math.prod(axis[0] for axis in axes)
-    ends = [*End(*source[:2], steps[0]), *End(*target[:2], steps[1])]
-    record = [*ends, *Copy(lines, runs, nbytes, *run_strides), *axes_record(axes)]
-    streams = (source.offset, nbytes) if source.region == HOST and lines * runs == 1 else None
-    return Launch(kernel(copy, isa), record, lines * runs * (2 + nbytes // _BYTES_PER_CYCLE), streams=streams)
+    return Copy(math.prod(axis[0] for axis in axes), runs, nbytes, *run_strides), axes
+
+
+def _ends(sides: list[Strided], steps: list[int]) -> list[int]:
+    return [word for side, step in zip(sides, steps, strict=True) for word in End(*side[:2], step)]
+
+
+def _work(plan: Copy) -> int:
+    return int(plan.lines * plan.runs * (2 + plan.nbytes // _BYTES_PER_CYCLE))
+
+
+def copy_launch(isa: Isa, shape: Shape, itemsize: int, sides: list[Strided], steps: list[int]) -> Launch:
+    """`sides` and `steps` are those of the source and the target."""
+    source, target = sides
+    plan, axes = _lines(shape, itemsize, source.strides, target.strides)
+    streams = (source.offset, plan.nbytes) if source.region == HOST and plan.lines * plan.runs == 1 else None
+    return Launch(kernel(copy, isa), [*_ends(sides, steps), *plan, *axes_record(axes)], _work(plan), streams=streams)
 
 
 def _address(call: Call) -> Value:
@@ -104,9 +125,8 @@ def gather_launch(
     (rows, width), (table, indices, target) = table_shape, sides
     strides = table.strides[1], target.strides[-1]
     run = (1, width * itemsize) if strides == (itemsize, itemsize) else (width, itemsize)
-    ends = [word for side, step in zip(sides, steps, strict=True) for word in End(*side[:2], step)]
     plan = Rows(math.prod(picks), rows, table.strides[0], *run, *strides)
-    record = [*ends, *plan, *axes_record(merged_axes(picks, [indices.strides, target.strides[:-1]]))]
+    record = [*_ends(sides, steps), *plan, *axes_record(merged_axes(picks, [indices.strides, target.strides[:-1]]))]
     return Launch(kernel(gather, isa), record, plan.picks * (20 + width * itemsize // _BYTES_PER_CYCLE))
 
 
@@ -121,6 +141,36 @@ def gather(k: Builder) -> None:
                 _copy_runs(k, plan, table + row * plan.row_stride, there, plan.width)
             with outside:
                 k.fault.set(1)
+
+
+def scatter_launch(isa: Isa, shape: Shape, size: int, itemsize: int, sides: list[Strided], steps: list[int]) -> Launch:
+    """`shape` is the source's. `sides` and `steps` are those of the source, the positions and the target."""
+    source, positions, target = (side.strides for side in sides)
+    plan, axes = _lines(shape[1:], itemsize, source[1:], target[1:])
+    slices = Slices(shape[0], size, positions[0], source[0], target[0])
+    return Launch(
+        kernel(scatter, isa), [*_ends(sides, steps), *slices, *plan, *axes_record(axes)], shape[0] * _work(plan)
+    )
+
+
+def scatter(k: Builder) -> None:
+    """Threads share the lines of a slice, not the slices, so the last of equal positions wins."""
+    call = Call(k)
+    source, positions, target = _address(call), _address(call), _address(call)
+    slices, plan = call.take(Slices), call.take(Copy)
+
+    def position(j: Value) -> Value:
+        return k.load(positions + j * slices.position_stride, I32).to(I64)
+
+    for j in k.range(slices.given):
+        with k.when((position(j) < 0) | (position(j) >= slices.size)):
+            k.fault.set(1)
+    with k.when(k.fault.equals(0)):
+        for line in k.range(*call.share(plan.lines)):
+            here, there = call.offsets(line, [source, target])
+            for j in k.range(slices.given):
+                at = there + position(j) * slices.target_stride
+                _copy_runs(k, plan, here + j * slices.source_stride, at, plan.runs)
 
 
 def fill_launch(isa: Isa, target: Strided, nbytes: int, byte: int) -> Launch:

@@ -4,9 +4,10 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from torch_tpu.device_sim.reference import scatter  # noqa: F401 (registers its op)
 from torch_tpu.device_sim.reference.arithmetic import Array, centred, compute, dequantise, finish, quantise
 from torch_tpu.ir import ops
-from torch_tpu.ir.graph import Graph, Port, Scan
+from torch_tpu.ir.graph import Graph, Port, Scan, State
 from torch_tpu.ir.tensors import Tensor
 
 Watcher = Callable[[Tensor, Array], None]
@@ -58,6 +59,13 @@ def upload(port: Port, x: Array) -> Array:
     if x.min() < kind.qmin or x.max() > kind.qmax:
         raise port.range_error()
     return x.astype(kind.dtype.numpy)
+
+
+def initial_stored(state: State, port: Port) -> Array:
+    """A state's stored values before the first run. They broadcast to its tensor's shape."""
+    if state.initial.size > 1:
+        return upload(port, state.initial)
+    return quantise(state.initial, port.tensor.type) if port.is_float else state.initial.astype(port.tensor.dtype.numpy)
 
 
 def download(port: Port, stored: Array) -> Array:

@@ -15,6 +15,7 @@ from torch_tpu.exporters.onnx.builder import Builder, Order, Value, is_wide, nat
 from torch_tpu.ir import ops
 from torch_tpu.ir.errors import TpuError
 from torch_tpu.ir.graph import Scan
+from torch_tpu.ir.ops.scatter import Scatter
 from torch_tpu.ir.tensors import DType, Tensor
 
 _COMPARISONS = {"eq": "Equal", "ne": "Equal", "lt": "Less", "le": "LessOrEqual"}
@@ -266,6 +267,16 @@ def _concat(op: ops.Concat, b: Builder) -> None:
 @_add.register
 def _gather(op: ops.Gather, b: Builder) -> None:
     _define(b, op, b.node("Gather", *(b.stored(x, natural(x)) for x in op.inputs)), natural(op.output))
+
+
+@_add.register
+def _scatter(op: Scatter, b: Builder) -> None:
+    base, positions, update = op.inputs
+    order = b.order_of(base, update)
+    along = b.reshape(b.stored(positions, (0,)), [-1 if axis == op.axis else 1 for axis in order])
+    indices = b.node("Expand", along, np.array([update.shape[axis] for axis in order], np.int64))
+    operands = b.stored(base, order), indices, b.stored(update, order)
+    _define(b, op, b.node("ScatterElements", *operands, axis=order.index(op.axis)), order)
 
 
 @_add.register

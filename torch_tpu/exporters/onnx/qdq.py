@@ -21,7 +21,7 @@ def write_onnx(path: PathLike, graph: Graph) -> None:
 
 
 def onnx_model(graph: Graph) -> "onnx.ModelProto":
-    """Its inputs and outputs have the ports' names, shapes and dtypes."""
+    """Its inputs and outputs have the ports' names, shapes and dtypes. A state is one of each."""
     try:
         from onnx import helper
     except ImportError as error:

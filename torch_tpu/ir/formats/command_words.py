@@ -2,33 +2,38 @@
 
 A command is its opcode, its length in words, its op, its waits as a list, and then:
 
-    DMA          source, target
-    GATHER_ROWS  table, indices, target
-    COMPUTE      parameters, origin as a list, the number of inputs, the inputs, output
-    REPEAT       rounds, length
+    DMA           source, target
+    GATHER_ROWS   table, indices, target
+    COMPUTE       parameters, origin as a list, the number of inputs, the inputs, output
+    REPEAT        rounds, length, and then the count's view if it has one
+    SCATTER_ROWS  source, positions, target
 
 A list is its length, then its items. A view is memory, offset, itemsize, step, shape as a list, then as many strides.
 """
 
 from collections.abc import Iterable, Iterator
-from itertools import islice
+from itertools import chain, islice
 
 import numpy as np
 
-from torch_tpu.ir.commands import Command, Compute, Dma, GatherRows, Repeat, View
+from torch_tpu.ir.commands import Command, Compute, Dma, GatherRows, Repeat, ScatterRows, View
 from torch_tpu.ir.errors import VerifyError
 
-DMA, GATHER_ROWS, COMPUTE, REPEAT = 1, 2, 3, 4
-_OPCODES = {Dma: DMA, GatherRows: GATHER_ROWS, Compute: COMPUTE, Repeat: REPEAT}
+DMA, GATHER_ROWS, COMPUTE, REPEAT, SCATTER_ROWS = 1, 2, 3, 4, 5
+_OPCODES = {Dma: DMA, GatherRows: GATHER_ROWS, Compute: COMPUTE, Repeat: REPEAT, ScatterRows: SCATTER_ROWS}
 
 
 def views_of(command: Command) -> tuple[View, ...]:
-    """The views that a command reads, and last the one that it writes."""
+    """The views that a command reads, and last the one that it writes. A `Repeat` writes none."""
     if isinstance(command, Dma):
         return command.source, command.target
     if isinstance(command, GatherRows):
         return command.table, command.indices, command.target
-    return (*command.inputs, command.output) if isinstance(command, Compute) else ()
+    if isinstance(command, ScatterRows):
+        return command.source, command.positions, command.target
+    if isinstance(command, Compute):
+        return (*command.inputs, command.output)
+    return (command.count_at,) if command.count_at else ()
 
 
 def command_words(command: Command) -> list[int]:
@@ -75,12 +80,15 @@ def _command(opcode: int, words: Iterator[int]) -> Command:
         return Dma(_view(words), _view(words), op, waits)
     if opcode == GATHER_ROWS:
         return GatherRows(_view(words), _view(words), _view(words), op, waits)
+    if opcode == SCATTER_ROWS:
+        return ScatterRows(_view(words), _view(words), _view(words), op, waits)
     if opcode == COMPUTE:
         parameters, origin = next(words), _take(words, next(words))
         inputs = [_view(words) for _ in range(next(words))]
         return Compute(op, origin, tuple(inputs), _view(words), parameters, waits)
     if opcode == REPEAT and not waits:
-        return Repeat(next(words), next(words), op)
+        rounds, length, memory = next(words), next(words), next(words, None)
+        return Repeat(rounds, length, op, None if memory is None else _view(chain([memory], words)))
     raise ValueError
 
 

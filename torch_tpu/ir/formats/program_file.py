@@ -21,7 +21,7 @@ import safetensors.numpy
 from torch_tpu.ir import nesting
 from torch_tpu.ir.errors import TpuError
 from torch_tpu.ir.executable import OBJECTIVES, Executable
-from torch_tpu.ir.files import PathLike, write_atomically
+from torch_tpu.ir.files import FileLike, PathLike, file_name, on_disk, write_atomically
 from torch_tpu.ir.formats.command_words import decode_commands, encode_commands
 from torch_tpu.ir.formats.records import Reader, Writer
 from torch_tpu.ir.graph import MAX_OPS, Graph, Port, Scan
@@ -54,7 +54,7 @@ class Saved(NamedTuple):
 
 
 def write(
-    path: PathLike,
+    path: FileLike,
     executable: Executable,
     input_spec: nesting.Spec | None = None,
     output_spec: nesting.Spec | None = None,
@@ -72,9 +72,9 @@ def write(
     write_atomically(path, seal(document, {**writer.arrays, "plan.commands": encode_commands(executable.commands)}))
 
 
-def read(path: PathLike) -> Saved:
-    document, arrays = unseal(path)
-    with blaming(path):
+def read(file: FileLike) -> Saved:
+    document, arrays = unseal(file)
+    with blaming(file_name(file)):
         reader = Reader(arrays)
         reader.add_tables(document)
         lasting = {name: reader.decode(document[name], hint) for name, hint in _LASTING.items()}
@@ -108,12 +108,11 @@ def seal(document: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> bytes
     return safetensors.numpy.save({**arrays, "checksum": _checksum(text, arrays)}, {METADATA_KEY: text})
 
 
-def unseal(path: PathLike) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+def unseal(source: FileLike) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
     """The JSON and the arrays of a file whose version and checksum are right."""
+    path = file_name(source)
     try:
-        if not stat.S_ISREG(os.stat(path).st_mode):
-            raise TpuError(f"{path} is not a file. Give the path that Program.save wrote.")
-        with safetensors.safe_open(os.fspath(path), "numpy") as file:
+        with on_disk(source) as place, _opened(place) as file:
             text = (file.metadata() or {}).get(METADATA_KEY)
             if text is None:
                 raise TpuError(f"{path} holds tensors, but no program. Give a file that Program.save wrote.")
@@ -148,6 +147,12 @@ def blaming(path: PathLike) -> Iterator[None]:
     except (ArithmeticError, AssertionError, LookupError, RuntimeError, StopIteration, TypeError, ValueError) as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error) or type(error).__name__
         raise TpuError(f"{path} is damaged: {cause:.200}. {_REMEDY}") from error
+
+
+def _opened(path: PathLike) -> Any:
+    if not stat.S_ISREG(os.stat(path).st_mode):
+        raise TpuError(f"{path} is not a file. Give the path that Program.save wrote.")
+    return safetensors.safe_open(os.fspath(path), "numpy")
 
 
 def _checksum(text: str, arrays: Mapping[str, np.ndarray]) -> np.ndarray:

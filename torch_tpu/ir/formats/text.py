@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
-from torch_tpu.ir.commands import Command, Compute, Dma, Repeat, View
+from torch_tpu.ir.commands import Command, Compute, Dma, Repeat, ScatterRows, View
 from torch_tpu.ir.epilogue import UNBOUNDED, Epilogue, Requant
 from torch_tpu.ir.executable import Executable
 from torch_tpu.ir.graph import Graph, Port, Scan
@@ -118,8 +118,11 @@ def neuron_map_text(executable: Executable) -> str:
 
 
 def _graph_lines(graph: Graph) -> Iterator[str]:
-    for port in graph.inputs:
+    for port in graph.arguments:
         yield f"{_reference(port.tensor)} = input {_port_text(port)} : {type_text(port.tensor)}"
+    for state, port, _ in graph.state_ports:
+        initial = f"initial={_numbers(state.initial)}"
+        yield f"{_reference(port.tensor)} = state {_port_text(port)} {initial} : {type_text(port.tensor)}"
     shown: set[Tensor] = set()
 
     def constants(tensors: Iterable[Tensor]) -> Iterator[str]:
@@ -199,12 +202,15 @@ def _command_text(command: Command, op: Op, memories: Sequence[str]) -> str:
         return f"{memories[v.memory]}+{v.offset:#x}[{shape_text(v.shape)} / {','.join(map(str, v.strides))}{step}]"
 
     if isinstance(command, Repeat):
-        return f"repeat the next {command.length} commands {command.rounds} times"
+        fewer = f", or as often as {view(command.count_at)} says" if command.count_at else ""
+        return f"repeat the next {command.length} commands {command.rounds} times{fewer}"
     if isinstance(command, Dma):
         return f"dma {view(command.target)} <- {view(command.source)}"
     if isinstance(command, Compute):
         where = f"origin={_value_text(command.origin)} parameters={command.parameters:#x}"
         return f"{op.kind} {view(command.output)} <- {', '.join(map(view, command.inputs))} {where}"
+    if isinstance(command, ScatterRows):
+        return f"scatter_rows {view(command.target)} at {view(command.positions)} <- {view(command.source)}"
     return f"gather_rows {view(command.target)} <- {view(command.table)} at {view(command.indices)}"
 
 

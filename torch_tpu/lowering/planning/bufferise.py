@@ -3,21 +3,26 @@
 A backward pass places tensors inside what they will become: a concat's parts in the concat, a permutation's input in
 its output. A computed tensor that is only reshaped may have its channels unfolded into several axes there. A forward
 pass then views the rest, and copies only where two homes disagree.
+
+A state has one home in DDR for good. A scatter writes there in place; any other new value is copied there once the old
+one has been read.
 """
 
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 
 from torch_tpu.ir import ops
 from torch_tpu.ir.commands import DDR
 from torch_tpu.ir.executable import Constant
-from torch_tpu.ir.graph import Graph, Scan
+from torch_tpu.ir.graph import Graph, Port, Scan
+from torch_tpu.ir.ops.scatter import Scatter
 from torch_tpu.ir.tensors import Tensor
 from torch_tpu.lowering.planning.regions import ANYWHERE, Buffer, Region, Room, dense, own_buffer
 from torch_tpu.lowering.planning.rewrites.ordering import chain_order
 from torch_tpu.lowering.planning.rewrites.sinking import PINNED_SHARE, sink_into_scans
 from torch_tpu.lowering.planning.rewrites.splitting import fit_ops
-from torch_tpu.lowering.planning.tasks import Copy, Job, Loop, LoopEnd, Pick, Task, Work
+from torch_tpu.lowering.planning.tasks import Copy, Job, Loop, LoopEnd, Pick, Put, Task, Work, regions_of
 
 DDR_ALIGNMENT = 64
 
@@ -31,7 +36,9 @@ class _Builder:
         self.graph, self.room, self.keep_all = graph, room, keep_all
         self.outer = fit_ops(graph.ops if keep_all else sink_into_scans(graph, room), room)
         self.bodies = {op: fit_ops(op.body.ops, room) for op in self.outer if isinstance(op, Scan)}
-        self.ops = tuple(part for op in self.outer for part in (*self.bodies.get(op, ()), op))  # type: ignore[call-overload]
+        self.updates = [_update(new) for _, _, new in graph.state_ports]
+        listed = (part for op in self.outer for part in (*self.bodies.get(op, ()), op))  # type: ignore[call-overload]
+        self.ops = (*listed, *self.updates)
         self.index = {op: index for index, op in enumerate(self.ops)}
         self.works = {op: Work.of(op, i) for op, i in self.index.items() if not isinstance(op, ops.Movement | Scan)}
         self.image = Buffer("constants", 0, DDR)
@@ -42,17 +49,55 @@ class _Builder:
 
     def build(self) -> Job:
         self._lay_out_constants()
-        given = [port.tensor for port in self.graph.inputs]
-        lasting = [port.tensor for port in self.graph.outputs]
-        if self.keep_all:
-            lasting += given + [y for op in self.graph.ops for y in op.outputs]
+        graph = self.graph
+        given, returned = ([port.tensor for port in ports] for ports in (graph.arguments, graph.returned))
+        lasting = returned + (given + [y for op in graph.ops for y in op.outputs] if self.keep_all else [])
         for tensor in given + lasting:
             if tensor not in self.homes:
                 self.homes[tensor] = own_buffer(tensor, DDR)
-        self._flatten(self.outer, self.graph)
-        inputs, kept = (tuple(self.homes[x].buffer for x in tensors) for tensors in (given, lasting))
-        tasks, constants = tuple(self.tasks), tuple(self.constants)
-        return Job(self.ops, tasks, self.homes, constants, self.image, inputs, kept, tuple(self.pinned))
+        states = [own_buffer(old.tensor, DDR) for _, old, _ in graph.state_ports]
+        for update, old, state in zip(self.updates, graph.inputs[len(given) :], states, strict=True):
+            self._arrive(update, old.tensor, state)  # an old value that is also returned has a home already
+        self._flatten(self.outer, graph, graph.inputs)
+        self._update_states(states)
+        inputs, outputs, kept = ([*map(self.homes.__getitem__, xs), *states] for xs in (given, returned, lasting))
+        return Job(
+            ops=self.ops,
+            tasks=tuple(self.tasks),
+            homes=self.homes,
+            constants=tuple(self.constants),
+            image=self.image,
+            inputs=tuple(home.buffer for home in inputs),
+            lasting=tuple(home.buffer for home in kept),
+            pinned=tuple(self.pinned),
+            ports=(inputs, outputs),
+        )
+
+    def _update_states(self, states: list[Region]) -> None:
+        """Each as early as it can be, but after all that can fail, so that a failed run leaves it as it was."""
+        if not states:
+            return
+        news = self._apart_from(states, self.updates, [update.inputs[0] for update in self.updates])
+        ends = [at for at, task in enumerate(self.tasks) if isinstance(task, LoopEnd)]
+        loops = list(zip((at for at, task in enumerate(self.tasks) if isinstance(task, Loop)), ends, strict=True))
+        touched = {home.buffer: at for at, task in enumerate(self.tasks) for home in regions_of(task, self.homes)}
+        written = {home.buffer: at for at, task in enumerate(self.tasks) for home in regions_of(task, self.homes)[-1:]}
+        fallible = max((at for at, task in enumerate(self.tasks) if isinstance(task, Pick | Put)), default=-1)
+        timed: list[tuple[int, Task]] = list(enumerate(self.tasks))
+        for update, new, state in zip(self.updates, news, states, strict=True):
+            after = max(touched.get(state.buffer, -1), written.get(new.buffer, -1), fallible)
+            after = next((end for start, end in loops if start <= after <= end), after)
+            if not _same_place(new, state):
+                timed.append((after, Copy(self.index[update], new, state)))
+        self.tasks = [task for _, task in sorted(timed, key=lambda pair: pair[0])]
+
+    def _apart_from(self, states: list[Region], movers: Sequence[ops.Op], news: list[Tensor]) -> list[Region]:
+        """Where the states' new values are. One that is a view of an old value is saved first."""
+        buffers, homes = {state.buffer for state in states}, [self.homes[new] for new in news]
+        return [
+            self._dense_copy(op, new, ANYWHERE) if home.buffer in buffers and not _same_place(home, state) else home
+            for op, new, home, state in zip(movers, news, homes, states, strict=True)
+        ]
 
     def _lay_out_constants(self) -> None:
         """In the graph's order, with what may depend on the input's shape after what cannot."""
@@ -70,9 +115,11 @@ class _Builder:
             self.homes[tensor] = dense(self.image, tensor.shape, tensor.dtype.itemsize, self.image.nbytes)
             self.image.nbytes += -(-tensor.nbytes // DDR_ALIGNMENT) * DDR_ALIGNMENT
 
-    def _flatten(self, graph_ops: Sequence[ops.Op], graph: Graph) -> None:
+    def _flatten(self, graph_ops: Sequence[ops.Op], graph: Graph, private: Sequence[Port]) -> None:
+        """`private` are the inputs whose bytes may be overwritten."""
         ordered = chain_order(graph_ops)
         self._place_backwards(ordered, graph)
+        in_place = _scatters_in_place(ordered, private, graph.outputs)
         for op in ordered:
             if isinstance(op, Scan):
                 self._scan(op)
@@ -85,6 +132,8 @@ class _Builder:
                 self._reshape(op)
             elif isinstance(op, ops.Gather):
                 self._gather(op)
+            elif isinstance(op, Scatter):
+                self._scatter(op, op in in_place)
             else:
                 for (operand, _), x in zip(self.works[op].operands, op.inputs, strict=False):
                     self.homes[operand] = self.homes[x]
@@ -137,6 +186,15 @@ class _Builder:
         self.tasks.append(Pick(self.index[op], table, indices, target))
         self._copy(op, target, home)
 
+    def _scatter(self, op: Scatter, in_place: bool) -> None:
+        """As with a gather, the engine of DDR does it."""
+        base, positions, update = (self.homes[x] for x in op.inputs)
+        target = self.homes.setdefault(op.output, base if in_place else own_buffer(op.output))
+        self._copy(op, base, target)
+        target.buffer.deepest = positions.buffer.deepest = DDR
+        update.buffer.deepest = min(update.buffer.deepest, DDR + 1)
+        self.tasks.append(Put(self.index[op], update.led_by(op.axis), positions, target.led_by(op.axis)))
+
     def _scan(self, op: Scan) -> None:
         count, body = op.carries, op.body
         for port, x in zip(body.inputs[:count], op.inputs, strict=False):
@@ -145,14 +203,11 @@ class _Builder:
             self.homes[port.tensor] = _stepping(self.homes[x], op.reverse)
         self._pin_weights(op)
         self.tasks.append(Loop(self.index[op], op.steps))
-        self._flatten(self.bodies[op], body)
+        self._flatten(self.bodies[op], body, body.inputs[:count])
         for port, y in zip(body.outputs[count:], op.outputs[count:], strict=True):
             self._copy(op, self.homes[port.tensor], _stepping(self._home(y), op.reverse))
         states = [self.homes[port.tensor] for port in body.inputs[:count]]
-        results = [self.homes[port.tensor] for port in body.outputs[:count]]
-        for i, result in enumerate(results):  # a new state that is a view of an old one must be saved first
-            if result != states[i] and any(result.buffer is state.buffer for state in states):
-                results[i] = self._dense_copy(op, body.outputs[i].tensor, ANYWHERE)
+        results = self._apart_from(states, [op] * count, [port.tensor for port in body.outputs[:count]])
         for result, state in zip(results, states, strict=True):
             self._copy(op, result, state)
         self.tasks.append(LoopEnd(self.index[op]))
@@ -182,9 +237,31 @@ class _Builder:
         return target
 
     def _copy(self, op: ops.Op, source: Region, target: Region) -> None:
-        axes = zip(source.shape, source.strides, target.strides, strict=True)
-        if source[:2] != target[:2] or source.step != target.step or any(n > 1 and a != b for n, a, b in axes):
+        if not _same_place(source, target):
             self.tasks.append(Copy(self.index[op], source, target))
+
+
+def _same_place(a: Region, b: Region) -> bool:
+    axes = zip(a.shape, a.strides, b.strides, strict=True)
+    return a[:2] == b[:2] and a.step == b.step and all(n == 1 or s == t for n, s, t in axes)
+
+
+def _update(new: Port) -> ops.Op:
+    """The op that the commands serve which store a state."""
+    return ops.Reshape(name=new.name, inputs=(new.tensor,), outputs=(replace(new.tensor, name=new.name, data=None),))
+
+
+def _scatters_in_place(ordered: list[ops.Op], private: Sequence[Port], outputs: Sequence[Port]) -> set[ops.Op]:
+    """Those whose base has bytes of its own that nothing reads later, directly or through a view."""
+    owners = {op.output for op in ordered if isinstance(op, Scatter) or not isinstance(op, ops.Movement | Scan)}
+    owners.update(port.tensor for port in private)
+    owners.difference_update(port.tensor for port in outputs)
+    for op in ordered:
+        if isinstance(op, ops.Movement | Scan):
+            owners.difference_update(op.inputs[isinstance(op, Scatter) :])
+    last_readers = {x: op for op in ordered for x in op.inputs}
+    scatters = (op for op in ordered if isinstance(op, Scatter))
+    return {op for op in scatters if op.inputs[0] in owners and last_readers[op.inputs[0]] is op}
 
 
 def _parts(op: ops.Concat, joined: Region) -> list[Region]:

@@ -11,7 +11,7 @@ from torch_tpu.ir.tensors import Shape, Tensor
 from torch_tpu.lowering.planning.estimate import Doubling
 from torch_tpu.lowering.planning.regions import Buffer, Region, Room, dense, dense_strides
 from torch_tpu.lowering.planning.schedule import Group, Schedule
-from torch_tpu.lowering.planning.tasks import Copy, Loop, LoopEnd, Pick, Work
+from torch_tpu.lowering.planning.tasks import Copy, Loop, LoopEnd, Pick, Put, Work
 from torch_tpu.lowering.planning.tiles import Grid, Tracks
 
 
@@ -20,6 +20,7 @@ class Kind(enum.Enum):
     STORE = enum.auto()
     COPY = enum.auto()
     PICK = enum.auto()
+    PUT = enum.auto()
     COMPUTE = enum.auto()
     LOOP = enum.auto()
     LOOP_END = enum.auto()
@@ -68,8 +69,10 @@ def emit(schedule: Schedule, room: Room, doubles_stages: bool) -> Listing:
             _GroupWriter(listing, schedule, room, doubles_stages, index).write(stage)
         elif isinstance(stage, Copy):
             _copy(listing, stage, index, room)
-        elif isinstance(stage, Pick):
-            listing.actions.append(Action(Kind.PICK, stage.op, index, stage[1:]))
+        elif isinstance(stage, Pick | Put):
+            listing.actions.append(
+                Action(Kind.PICK if isinstance(stage, Pick) else Kind.PUT, stage.op, index, stage[1:])
+            )
         elif isinstance(stage, Loop):
             listing.actions.append(Action(Kind.LOOP, stage.op, index, (), (stage.rounds,)))
         elif isinstance(stage, LoopEnd):

@@ -12,7 +12,7 @@ from torch_tpu.ir.tensors import Tensor
 from torch_tpu.lowering.planning.allocation import Occupancy
 from torch_tpu.lowering.planning.regions import Buffer, Room, own_buffer
 from torch_tpu.lowering.planning.schedule import Group, Schedule, Stage
-from torch_tpu.lowering.planning.tasks import Copy, Job, Loop, LoopEnd, Pick, stretch_over_loops
+from torch_tpu.lowering.planning.tasks import Copy, Job, Loop, LoopEnd, Transfer, stretch_over_loops
 
 LARGEST_SHARE = 0.7  # of the space, above which the search does not count on a buffer finding room
 
@@ -74,7 +74,7 @@ def _uses(job: Job, schedule: Schedule) -> tuple[dict[Buffer, list[int]], dict[B
     loops, opened, rounds = [], None, 1
     stage: Stage
     for index, stage in enumerate(schedule.stages):
-        touched = [(region.buffer, 1.0) for region in stage[1:]] if isinstance(stage, Copy | Pick) else []
+        touched = [(region.buffer, 1.0) for region in stage[1:]] if isinstance(stage, Transfer) else []
         if isinstance(stage, Loop):
             opened, rounds = index, stage.rounds
         elif isinstance(stage, LoopEnd) and opened is not None:

@@ -13,7 +13,7 @@ from torch_tpu.lowering.planning.estimate import Estimator, Price, Prices, Term
 from torch_tpu.lowering.planning.middle_memory import Middle
 from torch_tpu.lowering.planning.regions import Buffer
 from torch_tpu.lowering.planning.schedule import Group, Stage
-from torch_tpu.lowering.planning.tasks import Copy, Job, Loop, LoopEnd, Pick, Work
+from torch_tpu.lowering.planning.tasks import Job, Loop, LoopEnd, Put, Transfer, Work
 from torch_tpu.lowering.planning.tiles import Footprint, Grid, Tracks
 
 MAX_GROUP = 12  # ops
@@ -55,7 +55,7 @@ class GroupMove:
 class TransferMove:
     first: int
     born: tuple[Buffer, ...]
-    task: Copy | Pick | Loop | LoopEnd
+    task: Transfer | Loop | LoopEnd
     moves: "Moves"
     heir: None = field(default=None, init=False)
 
@@ -65,7 +65,7 @@ class TransferMove:
             return Price(commands=1), task
         ends = (task[1].buffer, task.target.buffer)
         source, target = (prices.room.local if end in local else self.moves.memory(end) for end in ends)
-        return prices.copy(task.target.nbytes, source, target), task
+        return prices.copy((task.source if isinstance(task, Put) else task.target).nbytes, source, target), task
 
 
 class Moves:

@@ -92,7 +92,7 @@ def _plan(graph: Graph, job: Job, search: Search, target: Target, objective: str
         groups=len(groups),
         commands=len(encoded.commands),
     )
-    inputs, outputs = ([schedule.homes[port.tensor] for port in ports] for ports in (graph.inputs, graph.outputs))
+    inputs, outputs = job.ports
     return Executable(
         graph=graph,
         target=target,

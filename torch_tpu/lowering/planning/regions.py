@@ -79,6 +79,11 @@ class Region(NamedTuple):
         steps = [step if size > 1 else 1 for step, size in zip(op.steps, op.output.shape, strict=True)]
         return self._replace(offset=offset, shape=op.output.shape, strides=tuple(map(int.__mul__, steps, strides)))
 
+    def led_by(self, axis: int) -> "Region":
+        """The same elements, with `axis` first."""
+        axes = sorted(range(len(self.shape)), key=lambda other: other != axis)
+        return self._replace(shape=tuple(self.shape[i] for i in axes), strides=tuple(self.strides[i] for i in axes))
+
     def unpermuted(self, order: tuple[int, ...]) -> "Region":
         """The input of a permutation, if this is its output."""
         axes = [order.index(axis) for axis in range(len(order))]

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from torch_tpu.ir.tensors import Shape, Tensor
 from torch_tpu.lowering.planning.estimate import Doubling
 from torch_tpu.lowering.planning.regions import Buffer, Region
-from torch_tpu.lowering.planning.tasks import Copy, Loop, LoopEnd, Pick, Work
+from torch_tpu.lowering.planning.tasks import Loop, LoopEnd, Transfer, Work
 from torch_tpu.lowering.planning.tiles import Footprint, Grid, Tiling
 
 
@@ -37,7 +37,7 @@ class Group(NamedTuple):
         return [x for x in dict.fromkeys(touched) if x not in inner]
 
 
-Stage = Group | Copy | Pick | Loop | LoopEnd
+Stage = Group | Transfer | Loop | LoopEnd
 
 
 class Estimate(NamedTuple):
@@ -70,5 +70,5 @@ class Schedule:
         def moved(region: Region) -> Region:
             return region._replace(buffer=elders[region.buffer]) if region.buffer in elders else region
 
-        stages = (type(s)(s.op, *map(moved, s[1:])) if isinstance(s, Copy | Pick) else s for s in self.stages)
+        stages = (type(s)(s.op, *map(moved, s[1:])) if isinstance(s, Transfer) else s for s in self.stages)
         return replace(self, stages=tuple(stages), homes={x: moved(home) for x, home in self.homes.items()})

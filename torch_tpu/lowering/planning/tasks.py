@@ -1,4 +1,4 @@
-"""What the planner schedules: tiled arithmetic, copies, gathers, and the two ends of a loop."""
+"""What the planner schedules: tiled arithmetic, copies, gathers, scatters, and the two ends of a loop."""
 
 import math
 from dataclasses import dataclass
@@ -106,6 +106,15 @@ class Pick(NamedTuple):
     target: Region
 
 
+class Put(NamedTuple):
+    """The scattered axis is the first of `source` and of `target`."""
+
+    op: int
+    source: Region
+    positions: Region
+    target: Region
+
+
 class Loop(NamedTuple):
     op: int
     rounds: int
@@ -115,7 +124,8 @@ class LoopEnd(NamedTuple):
     op: int
 
 
-Task = Work | Copy | Pick | Loop | LoopEnd
+Transfer = Copy | Pick | Put
+Task = Work | Transfer | Loop | LoopEnd
 
 
 @dataclass(frozen=True, eq=False)
@@ -123,6 +133,7 @@ class Job:
     """A graph as a flat list of tasks. Every tensor has a home, though one that never leaves its group does not use it.
 
     `image` is the buffer of all constants. `pinned` buffers are always local, and `lasting` ones outlive the run.
+    `ports` has the place of each of the graph's inputs and outputs.
     """
 
     ops: tuple[ops.Op, ...]
@@ -133,11 +144,17 @@ class Job:
     inputs: tuple[Buffer, ...]
     lasting: tuple[Buffer, ...]
     pinned: tuple[Buffer, ...]
+    ports: tuple[list[Region], list[Region]]
 
     def regions(self, task: Task) -> list[Region]:
-        if isinstance(task, Work):
-            return [*(self.homes[x] for x, _ in task.operands), self.homes[task.output]]
-        return list(task[1:]) if isinstance(task, Copy | Pick) else []
+        return regions_of(task, self.homes)
+
+
+def regions_of(task: Task, homes: dict[Tensor, Region]) -> list[Region]:
+    """What the task reads, and last what it writes."""
+    if isinstance(task, Work):
+        return [*(homes[x] for x, _ in task.operands), homes[task.output]]
+    return list(task[1:]) if isinstance(task, Transfer) else []
 
 
 def stretch_over_loops(lives: dict[Buffer, list[int]], loops: list[tuple[int, int]]) -> None:

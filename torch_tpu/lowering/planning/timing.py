@@ -23,7 +23,7 @@ class Clock:
 
     def cycles(self, action: Action) -> int:
         """Exact for compute; a copy counts its bytes once."""
-        written, target = action.regions[-1], self._target
+        written, target = action.regions[0 if action.kind is Kind.PUT else -1], self._target
         if action.kind is not Kind.COMPUTE:
             rate = target.memories[self.engine(action)].bytes_per_cycle
             return target.command_cycles + math.ceil(written.nbytes / rate)

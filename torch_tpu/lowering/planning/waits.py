@@ -4,13 +4,14 @@ import bisect
 from typing import NamedTuple
 
 from torch_tpu.ir import cost
-from torch_tpu.ir.commands import DDR, Command, Compute, Dma, GatherRows, Repeat, View
+from torch_tpu.ir.commands import DDR, Command, Compute, Dma, GatherRows, Repeat, ScatterRows, View
 from torch_tpu.ir.ops import Op
 from torch_tpu.ir.target import Target
 from torch_tpu.lowering.planning.emission import Action, Kind, Listing
 from torch_tpu.lowering.planning.regions import Buffer, Region
 
 MOST_SINKING = 16  # stores that are held back at once
+_TRANSFERS = {Kind.PICK: GatherRows, Kind.PUT: ScatterRows}
 
 
 class Encoded(NamedTuple):
@@ -120,7 +121,7 @@ def encode(
             parameters = views[count].offset if len(views) > count + 1 else 0
             command = Compute(op, detail, tuple(views[:count]), views[-1], parameters, waits)
         else:
-            command = GatherRows(*views, op, waits) if kind is Kind.PICK else Dma(*views, op, waits)  # type: ignore[call-arg,arg-type]
+            command = _TRANSFERS.get(kind, Dma)(*views, op, waits)
             traffic += cost.ddr_bytes(command) * rounds if engine == DDR else 0
         commands.append(command)
         start = max([free[engine], *(finish[wait] for wait in waits)])

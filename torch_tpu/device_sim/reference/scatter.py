@@ -1,0 +1,14 @@
+"""Writing at run-time positions."""
+
+from torch_tpu.device_sim.reference.arithmetic import Array, compute
+from torch_tpu.ir.ops.scatter import Scatter
+
+
+@compute.register
+def _scatter(op: Scatter, base: Array, positions: Array, update: Array) -> Array:
+    if positions.min() < 0 or positions.max() >= base.shape[op.axis]:
+        raise op.index_error()
+    result, before = base.copy(), (slice(None),) * op.axis
+    for j, position in enumerate(positions):
+        result[*before, position] = update[*before, j]
+    return result
