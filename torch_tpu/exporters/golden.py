@@ -3,20 +3,21 @@
 import dataclasses
 import io
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from torch_tpu.device_sim import hazards
+from torch_tpu.device_sim import hazards, reference
 from torch_tpu.diagnostics import dumps
 from torch_tpu.diagnostics.spreadsheet import csv_text
-from torch_tpu.exporters.folders import file_stem, make_folder
+from torch_tpu.exporters.folders import Write, file_stem
+from torch_tpu.exporters.own_files import golden_folder
 from torch_tpu.ir.errors import TpuError
 from torch_tpu.ir.executable import Executable
-from torch_tpu.ir.files import PathLike, read_text, write_atomically
+from torch_tpu.ir.files import PathLike, read_text
 from torch_tpu.ir.formats import program_file
 from torch_tpu.ir.formats.command_words import decode_commands, encode_commands
 from torch_tpu.ir.formats.text import name_text, shape_text
@@ -73,41 +74,61 @@ class ImageComparison:
 def write_golden(
     folder: PathLike, executable: Executable, samples: Iterable[Sequence[np.ndarray]], *, keep_all: bool = True
 ) -> Path:
-    """Each sample has an array for each input port. Without `keep_all` the program keeps its own plan."""
+    """Each sample has an array for each argument, and starts from the states that the sample before left.
+
+    Without `keep_all` the program keeps its own plan.
+    """
     e = dumps.with_keep_all(executable) if keep_all else executable
-    root, stems, count = make_folder(folder), _stems(e.graph), 0
-    tensors = dumps.graph_tensors(e.graph)
-    for count, arrays in enumerate(samples, 1):
-        values, place = dumps.reference_tensors(e, arrays), make_folder(root / f"sample{count - 1}")
-        (root / "manifest.json").unlink(missing_ok=True)  # a folder that is half rewritten must not pass for whole
-        write_atomically(place / "input.bin", b"".join(values[p.tensor.name].tobytes() for p in e.graph.inputs))
-        for name, stored in values.items():
-            write_atomically(place / f"{stems[name]}.bin", stored.tobytes())
-            _write_npy(place / f"{stems[name]}.npy", stored)
-    if not count:
-        raise TpuError("Golden vectors need at least one sample. Give some inputs.")
-    program_file.write(root / "program.tpu", e)
-    write_atomically(root / "weight.bin", constant_image(e).tobytes())
-    write_atomically(root / "cmdbuf.bin", encode_commands(e.commands).tobytes())
-    write_atomically(root / "neuron_map.csv", neuron_map_csv(e))
-    kept = dumps.kept_entries(e)
-    manifest = {
+    stems, count = _stems(e.graph), 0
+    with golden_folder(folder) as write:
+        for count, values in enumerate(_runs(e.graph, samples), 1):
+            place = f"sample{count - 1}"
+            write(f"{place}/input.bin", b"".join(values[p.tensor.name].tobytes() for p in e.graph.inputs))
+            for name, stored in values.items():
+                write(f"{place}/{stems[name]}.bin", stored.tobytes())
+                write(f"{place}/{stems[name]}.npy", _npy(stored))
+        if not count:
+            raise TpuError("Golden vectors need at least one sample. Give some inputs.")
+        program_file.write(program := io.BytesIO(), e)
+        write("program.tpu", program.getvalue())
+        write("weight.bin", constant_image(e).tobytes())
+        write("cmdbuf.bin", encode_commands(e.commands).tobytes())
+        write("neuron_map.csv", neuron_map_csv(e))
+        layers = [_layer(write, number, op) for number, op in enumerate(e.graph.walk())]
+        write("manifest.json", json.dumps(_manifest(e, count, layers), indent=1, allow_nan=False))
+    return Path(folder)
+
+
+def _runs(graph: Graph, samples: Iterable[Sequence[np.ndarray]]) -> Iterator[dumps.Tensors]:
+    """Every tensor of each run of the reference."""
+    states = [reference.upload(old, state.value_at(old)) for state, old, _ in graph.state_ports]
+    for arrays in samples:
+        values: dict[Tensor, np.ndarray] = {}
+        stored = [reference.upload(port, x) for port, x in zip(graph.arguments, arrays, strict=True)]
+        states = reference.run_stored(graph, stored + states, values.__setitem__)[len(graph.returned) :]
+        yield {tensor.name: value for tensor, value in values.items()}
+
+
+def _manifest(e: Executable, samples: int, layers: list[dict[str, Any]]) -> dict[str, Any]:
+    graph, stems, kept = e.graph, _stems(e.graph), dumps.kept_entries(e)
+    written = zip(graph.writes, graph.returned[len(graph.results) :], strict=True)
+    return {
         "version": VERSION,
         "target": dataclasses.asdict(e.target),
         "keep_all": e.keep_all,
         "constant_bytes": e.constant_bytes,
         "memory_bytes": e.memory_bytes,
-        "samples": count,
-        "inputs": [_port(*pair) for pair in zip(e.graph.inputs, e.input_addresses, strict=True)],
-        "outputs": [_port(*pair) for pair in zip(e.graph.outputs, e.output_addresses, strict=True)],
-        "layers": [_layer(root, number, op) for number, op in enumerate(e.graph.walk())],
+        "samples": samples,
+        "inputs": [_port(*pair) for pair in zip(graph.inputs, e.input_addresses, strict=True)],
+        "outputs": [_port(*pair) for pair in zip(graph.outputs, e.output_addresses, strict=True)],
+        "states": [{"input": old.name, "output": new.name} for _, old, new in graph.state_ports],
+        "writes": [{"input": graph.inputs[index].name, "output": new.name} for index, new in written],
+        "layers": layers,
         "tensors": [
             {**_type(x), "file": stems[name], "address": kept[name].offset if name in kept else None}
-            for name, x in tensors.items()
+            for name, x in dumps.graph_tensors(graph).items()
         ],
     }
-    write_atomically(root / "manifest.json", json.dumps(manifest, indent=1, allow_nan=False))
-    return root
 
 
 def neuron_map_csv(executable: Executable) -> str:
@@ -202,10 +223,10 @@ def _stems(graph: Graph) -> dict[str, str]:
     return {name: file_stem(number, name) for number, name in enumerate(dumps.graph_tensors(graph))}
 
 
-def _write_npy(path: Path, array: np.ndarray) -> None:
+def _npy(array: np.ndarray) -> bytes:
     content = io.BytesIO()
     np.save(content, np.ascontiguousarray(dumps.portable(array)), allow_pickle=False)
-    write_atomically(path, content.getvalue())
+    return content.getvalue()
 
 
 def _type(x: Tensor) -> dict[str, Any]:
@@ -219,13 +240,13 @@ def _port(port: Port, address: int) -> dict[str, Any]:
     return {**user, "tensor": port.tensor.name, "address": address}
 
 
-def _layer(root: Path, number: int, op: Op) -> dict[str, Any]:
+def _layer(write: Write, number: int, op: Op) -> dict[str, Any]:
     """Also writes the op's arrays, in logical order."""
 
     def save(role: str, array: np.ndarray) -> str:
-        name = f"{file_stem(number, op.name)}.{role}.npy"
-        _write_npy(make_folder(root / "weights") / name, array)
-        return f"weights/{name}"
+        name = f"weights/{file_stem(number, op.name)}.{role}.npy"
+        write(name, _npy(array))
+        return name
 
     def describe(role: str, value: Any) -> Any:
         if isinstance(value, np.ndarray):
