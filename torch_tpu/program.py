@@ -2,6 +2,8 @@
 
 import os
 import sys
+import threading
+import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -11,7 +13,7 @@ import numpy as np
 from torch_tpu.ir import nesting
 from torch_tpu.ir.errors import TpuError
 from torch_tpu.ir.executable import Executable, Stats
-from torch_tpu.ir.files import PathLike
+from torch_tpu.ir.files import FileLike, PathLike, file_name
 from torch_tpu.ir.graph import Port
 from torch_tpu.ir.ops import Op
 from torch_tpu.ir.target import Target
@@ -19,11 +21,14 @@ from torch_tpu.ir.tensors import DType
 
 if TYPE_CHECKING:
     from torch_tpu.device_sim.device import Device
+    from torch_tpu.device_sim.states import StateStore
     from torch_tpu.exporters.c.source import Footprint
+
+_STARTING = threading.Lock()  # racing threads must find the same states
 
 
 class PortInfo(NamedTuple):
-    """An input or output. On the device it is held as q, with real = scale × (q − zero_point).
+    """An input, output or state. On the device it is held as q, with real = scale × (q − zero_point).
 
     A port with an integer `dtype` takes or gives q itself. A tuple of scales runs along `channel_axis`.
     """
@@ -37,18 +42,26 @@ class PortInfo(NamedTuple):
 
 
 class Program:
-    """A model compiled for one target and one set of input shapes. Call it with torch tensors or NumPy arrays."""
+    """A model compiled for one target and one set of input shapes. Call it with torch tensors or NumPy arrays.
+
+    A program with `states` is one stream: each call goes on from the one before, and threads take turns. A copy goes
+    on from the same point by itself.
+    """
+
+    # A pickle may lack these.
+    _store: "StateStore | None" = None
+    _snapshot: dict[str, np.ndarray] | None = None
 
     def __init__(
         self, executable: Executable, *, input_spec: nesting.Spec | None = None, output_spec: nesting.Spec | None = None
     ) -> None:
         if input_spec is not None:
-            nesting.check_spec(input_spec, len(executable.graph.inputs), call=True)
+            nesting.check_spec(input_spec, len(executable.graph.arguments), call=True)
         if output_spec is not None:
-            nesting.check_spec(output_spec, len(executable.graph.outputs), call=False)
+            nesting.check_spec(output_spec, len(executable.graph.results), call=False)
         self._executable = executable
         self._input_spec, self._output_spec = input_spec, output_spec
-        self._input_names = [port.name for port in executable.graph.inputs]
+        self._input_names = [port.name for port in executable.graph.arguments]
         self._compare: Callable[[], Any] | None = None
         self._table: Any = None
         self._device: Device | None = None
@@ -68,37 +81,67 @@ class Program:
 
     @property
     def inputs(self) -> tuple[PortInfo, ...]:
-        return tuple(map(_describe, self._executable.graph.inputs))
+        return tuple(map(_describe, self._executable.graph.arguments))
 
     @property
     def outputs(self) -> tuple[PortInfo, ...]:
-        return tuple(map(_describe, self._executable.graph.outputs))
+        return tuple(map(_describe, self._executable.graph.results))
+
+    @property
+    def states(self) -> tuple[PortInfo, ...]:
+        """What the program keeps from one call to the next."""
+        return tuple(_describe(old) for _, old, _ in self._executable.graph.state_ports)
+
+    def reset(self) -> None:
+        """Returns every state to its value at the export."""
+        self._snapshot = None
+        if self._store is not None:
+            self._store.reset()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Results are tensors on the first input tensor's device, or arrays if no input is a tensor."""
-        arrays, device = self._bind(args, kwargs)
-        ports = self._executable.graph.outputs
-        results = [_from_array(port, y, device) for port, y in zip(ports, self._run(arrays), strict=True)]
+        graph, values = self._executable.graph, nesting.bind(self._input_spec, self._input_names, args, kwargs)
+        arrays, device = self._arrays(values)
+        for index in graph.writes:
+            _check_writable(graph.inputs, values, index)
+        returned = self._run(arrays)
+        results = [_from_array(port, y, device) for port, y in zip(graph.results, returned, strict=False)]
+        for index, new in zip(graph.writes, returned[len(results) :], strict=True):
+            _overwrite(values[index], new)
         if self._output_spec is not None:
             return nesting.rebuild(self._output_spec, results)
         return results[0] if len(results) == 1 else tuple(results)
 
     def _bind(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[list[np.ndarray], Any]:
-        """A checked array for each port, and the torch device that results belong on, if any."""
-        values = nesting.bind(self._input_spec, self._input_names, args, kwargs)
-        arrays = [_to_array(port, x) for port, x in zip(self._executable.graph.inputs, values, strict=True)]
+        return self._arrays(nesting.bind(self._input_spec, self._input_names, args, kwargs))
+
+    def _arrays(self, values: Sequence[Any]) -> tuple[list[np.ndarray], Any]:
+        """A checked array for each argument, and the torch device that results belong on, if any."""
+        arrays = [_to_array(port, x) for port, x in zip(self._executable.graph.arguments, values, strict=True)]
         return arrays, next((x.device for x in values if _is_tensor(x)), None)
 
     def _run(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
         """Runs arrays that are known to fit the ports. Float results are f32."""
+        if not self._executable.graph.states:
+            return self._simulator().run(arrays, threads=thread_count())
+        returned, saturated = states_of(self).run(arrays, thread_count())
+        for name in saturated:
+            warnings.warn(
+                f"torch_tpu: the state {name} has reached the end of its range, so results are wrong from here on. "
+                "Call reset() sooner, calibrate on longer streams, or keep that layer in f32.",
+                stacklevel=3,
+            )
+        return returned
+
+    def _simulator(self) -> "Device":
         if self._device is None:
             from torch_tpu.device_sim.device import Device
 
             self._device = Device(self._executable)  # racing threads may each build one, which does no harm
-        return self._device.run(arrays, threads=thread_count())
+        return self._device
 
-    def save(self, path: PathLike) -> None:
-        """Writes one self-contained file, which `torch_tpu.load` reads."""
+    def save(self, path: FileLike) -> None:
+        """Writes one self-contained file, which `torch_tpu.load` reads. It holds each state's initial value."""
         from torch_tpu.ir.formats import program_file
 
         program_file.write(path, self._executable, self._input_spec, self._output_spec)
@@ -140,19 +183,21 @@ class Program:
             ", ".join(f"{port.name}: {port.dtype}{list(port.shape)}" for port in ports)
             for ports in (self.inputs, self.outputs)
         )
-        return f"<Program ({inputs}) -> ({outputs}), {len(self.ops)} ops on {self.target.name}>"
+        states = f"{len(self.states)} states, " if self.states else ""
+        return f"<Program ({inputs}) -> ({outputs}), {states}{len(self.ops)} ops on {self.target.name}>"
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_device": None, "_compare": None}
+        snapshot = self._snapshot if self._store is None else self._store.snapshot()
+        return {**vars(self), "_device": None, "_compare": None, "_store": None, "_snapshot": snapshot}
 
 
-def load(path: PathLike) -> Program:
+def load(path: FileLike) -> Program:
     """Reads and verifies a file that `Program.save` wrote. Commands from another release are planned again."""
     from torch_tpu.device_sim import hazards
     from torch_tpu.ir.formats import program_file
 
     saved = program_file.read(path)
-    with program_file.blaming(path):
+    with program_file.blaming(file_name(path)):
         executable = saved.executable
         if executable is None:
             from torch_tpu.lowering.planning import plan
@@ -177,6 +222,19 @@ def bind_arrays(program: Program, args: Sequence[Any], kwargs: dict[str, Any]) -
 def run_arrays(program: Program, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
     """Runs arrays that fit the inputs. Gives the results, then the written arguments' values; floats are f32."""
     return program._run(arrays)
+
+
+def states_of(program: Program) -> "StateStore":
+    """Where the program's states are, to read and write them."""
+    from torch_tpu.device_sim.states import StateStore
+
+    if program._store is None:
+        store = StateStore(program._simulator())
+        with _STARTING:
+            if program._store is None:
+                store.restore(program._snapshot or {})
+                program._store, program._snapshot = store, None
+    return program._store
 
 
 def with_executable(program: Program, executable: Executable) -> Program:
@@ -224,6 +282,34 @@ def _to_array(port: Port, value: Any) -> np.ndarray:
     if tensor:
         return (value.float() if port.is_float else value).numpy(force=True)
     return np.asarray(value, np.float32 if port.is_float else port.dtype)
+
+
+def _check_writable(ports: Sequence[Port], values: Sequence[Any], index: int) -> None:
+    """The program was traced on separate tensors, so a write through one argument must not show in another."""
+    array, name = _bytes_of(values[index]), ports[index].name
+    repeats = any(size > 1 and not stride for size, stride in zip(array.shape, array.strides, strict=True))
+    if repeats or not array.flags.writeable:
+        raise TpuError(f"The program writes input {name}, which is expanded or read-only. Pass a copy of it.")
+    for other, value in enumerate(values):
+        if other != index and np.shares_memory(array, _bytes_of(value)):
+            raise TpuError(f"The program writes input {name}, which overlaps {ports[other].name}. Pass a copy of one.")
+
+
+def _bytes_of(value: Any) -> np.ndarray:
+    """An array that lies where the value does, if that is on the CPU."""
+    if not _is_tensor(value):
+        return np.asarray(value) if isinstance(value, np.ndarray) else np.broadcast_to(value, ())
+    torch = sys.modules["torch"]
+    return (value.detach().view(torch.int16) if value.dtype == torch.bfloat16 else value).numpy(force=True)
+
+
+def _overwrite(value: Any, new: np.ndarray) -> None:
+    if _is_tensor(value):
+        torch = sys.modules["torch"]
+        with torch.inference_mode(value.is_inference()):
+            value.detach().copy_(torch.from_numpy(new))
+    else:
+        value[...] = new
 
 
 def _from_array(port: Port, result: np.ndarray, device: Any) -> Any:
