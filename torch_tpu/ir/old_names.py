@@ -11,7 +11,6 @@ _MOVED = {
     "torch_tpu.backend.inspection": "torch_tpu.tools.inspection",
     "torch_tpu.backend.options": "torch_tpu.compiler.options",
     "torch_tpu.backend.pipeline": "torch_tpu.compiler.pipeline",
-    "torch_tpu.backend.precision_search": "torch_tpu.tools.tuning.precision_search",
     "torch_tpu.exporters.c_source": "torch_tpu.exporters.c.source",
     "torch_tpu.frontend.brevitas_import": "torch_tpu.importers.brevitas",
     "torch_tpu.frontend.onnx_import": "torch_tpu.importers.onnx",
