@@ -45,11 +45,12 @@ class Tpu:
         *args: Any,
         min_cosine: float | None = None,
         min_euclidean: float | None = None,
+        min_centred_cosine: float | None = None,
         **kwargs: Any,
     ) -> "Comparison":
         """As `torch_tpu.testing.assert_parity`."""
         __tracebackhide__ = True
-        floors = {"min_cosine": min_cosine, "min_euclidean": min_euclidean}
+        floors = {"min_cosine": min_cosine, "min_euclidean": min_euclidean, "min_centred_cosine": min_centred_cosine}
         try:
             return torch_tpu.testing.assert_parity(compiled, *args, **floors, **kwargs)
         except AssertionError as failure:

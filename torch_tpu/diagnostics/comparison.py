@@ -5,6 +5,7 @@ import math
 from dataclasses import dataclass
 
 from torch_tpu.diagnostics.similarity import Similarity
+from torch_tpu.diagnostics.text_table import text_table
 
 _HEAD = ("layer", "op", "precision", "cosine", "euclidean", "SQNR dB")
 _BLAME_HEAD = ("inherited dB", "added dB", "effect dB", "share", "clipped", "unused", "dead")
@@ -76,15 +77,15 @@ class Comparison:
 
     def _summary(self) -> list[str]:
         lines = [layer.findings() for layer in self.blame[:_LISTED] if layer.share >= 0.005]
+        lines += [_centred(y) for y in self.outputs if y.centred_cosine is not None]
         if self.bit_exact:
             return [*lines, "The device equals the reference on every integer op."]
         return [*lines, f"The device differs from the reference at {', '.join(self.mismatches)}."]
 
     def __str__(self) -> str:
         rows = self._rows()
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        formats = [f"{'<' if column < _TEXT_COLUMNS else '>'}{width}" for column, width in enumerate(widths)]
-        return "\n".join([*("  ".join(map(format, row, formats)).rstrip() for row in rows), *self._summary()])
+        table = text_table(rows, [column >= _TEXT_COLUMNS for column in range(len(rows[0]))])
+        return "\n".join([table, *self._summary()])
 
     __repr__ = __str__
 
@@ -98,6 +99,10 @@ class Comparison:
         )
         summary = "".join(f"<p>{html.escape(line)}</p>" for line in self._summary())
         return f"<table><thead><tr>{_cells('th', head)}</tr></thead><tbody>{rows}</tbody></table>{summary}"
+
+
+def _centred(y: Similarity) -> str:
+    return f"{y.name} has a centred cosine of {y.centred_cosine:.4f}{y.part and f' in its part {y.part}'}."
 
 
 def _figures(y: Similarity) -> tuple[str, str, str]:

@@ -23,7 +23,9 @@ _FILES = Path(__file__).with_name("report_files")
 _LOAD, _STORE, _COMPUTE = range(3)
 
 
-def write_report(path: PathLike, executable: Executable, comparison: Any = None, table: Any = None) -> None:
+def write_report(
+    path: PathLike, executable: Executable, comparison: Any = None, table: Any = None, name: str = ""
+) -> None:
     """`comparison` is a `Comparison` and `table` a `CalibrationTable`. The page says what is missing without them."""
     if comparison is not None and not hasattr(comparison, "layers"):
         raise TpuError(f"comparison is a {type(comparison).__name__}. Pass what torch_tpu.compare returns.")

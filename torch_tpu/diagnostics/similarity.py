@@ -1,7 +1,7 @@
 """How alike two tensors are."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -15,12 +15,29 @@ _FILL_SPREAD = 2e-3  # of a fill that was added to values, as -10,000 is
 
 @dataclass(frozen=True)
 class Similarity:
-    """`euclidean` is 1 − ‖x − y‖ / ‖(x + y) / 2‖, and no less than −1. Equal tensors give 1, 1 and infinity."""
+    """`euclidean` is 1 − ‖x − y‖ / ‖(x + y) / 2‖, and no less than −1. Equal tensors give 1, 1 and infinity.
+
+    A model's output also has the `centred_cosine` of its worst `part`.
+    """
 
     name: str
     cosine: float
     euclidean: float
     sqnr_db: float
+    centred_cosine: float | None = field(default=None, kw_only=True)
+    part: str = field(default="", kw_only=True)
+
+
+class Floors(NamedTuple):
+    """The least of each figure that an output may have."""
+
+    cosine: float
+    euclidean: float
+    centred_cosine: float
+
+    def passed_by(self, y: Similarity) -> bool:
+        centred = y.centred_cosine is None or y.centred_cosine >= self.centred_cosine
+        return centred and y.cosine >= self.cosine and y.euclidean >= self.euclidean
 
 
 def similarity(name: str, expected: np.ndarray, actual: np.ndarray) -> Similarity:
@@ -79,6 +96,11 @@ def centred_cosine(expected: np.ndarray, actual: np.ndarray) -> Centred:
         index = np.ix_(*part)
         found.append(Centred(_about_mean(x[index], y[index], kept[index], size), part_name(part, x.shape)))
     return min([Centred(_about_mean(x, y, kept, size)), *found], key=lambda each: each.cosine)
+
+
+def output_similarity(name: str, expected: np.ndarray, actual: np.ndarray) -> Similarity:
+    cosine, part = centred_cosine(expected, actual)
+    return replace(similarity(name, expected, actual), centred_cosine=cosine, part=part)
 
 
 def _sentinels(x: np.ndarray) -> np.ndarray | None:

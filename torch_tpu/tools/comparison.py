@@ -14,20 +14,17 @@ from torch_tpu.device_sim import reference
 from torch_tpu.diagnostics.blame import error_power, split_errors
 from torch_tpu.diagnostics.comparison import Comparison, Layer
 from torch_tpu.diagnostics.range_use import range_use
-from torch_tpu.diagnostics.similarity import Similarity, similarity
+from torch_tpu.diagnostics.similarity import Floors, Similarity, output_similarity, similarity
 from torch_tpu.frontend.tracer import widened
 from torch_tpu.ir import ops
 from torch_tpu.ir.errors import TpuError
 from torch_tpu.ir.graph import Scan
+from torch_tpu.ir.precisions import PRECISIONS, precision_of
 from torch_tpu.ir.tensors import Tensor
-from torch_tpu.tools.inspection import copied, device_stages, inspect_call, precision_of
+from torch_tpu.tools.inspection import copied, device_stages, inspect_call
 from torch_tpu.tools.program_runs import GraphRun, StageRun, graph_runs, stage_runs
 
 __all__ = ["StageRun", "compare", "stage_runs"]
-
-# The least cosine and euclidean similarity. These catch breakage; a working model is far above them.
-_FLOORS = {"f32": (0.9999, 0.999), "bf16": (0.95, 0.85), "f16": (0.95, 0.85)}
-_INTEGER_FLOORS = (0.9, 0.5)
 
 
 def compare(compiled: Any, /, *args: Any, **kwargs: Any) -> Comparison:
@@ -36,6 +33,11 @@ def compare(compiled: Any, /, *args: Any, **kwargs: Any) -> Comparison:
     The arguments are left alone.
     """
     return compare_call(session_of(compiled), args, kwargs)[0]
+
+
+def model_name(session: Session) -> str:
+    """The name of the model's class, or of the function."""
+    return type(session.root).__name__ if session.root is not None else getattr(session.eager, "__name__", "")
 
 
 def compare_call(session: Session, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Comparison, Call]:
@@ -58,9 +60,23 @@ def compare_outputs(expected: Any, actual: Any) -> list[Similarity]:
         )
     names = [path if path and not path[0].isdigit() else f"output.{path}".rstrip(".") for path, _ in wanted]
     return [
-        similarity(name, widened(want).numpy(), widened(y).numpy())
+        output_similarity(name, widened(want).numpy(), widened(y).numpy())
         for name, (_, want), (_, y) in zip(names, wanted, got, strict=True)
     ]
+
+
+def output_floors(
+    session: Session, call: Call, cosine: float | None, euclidean: float | None, centred_cosine: float | None
+) -> Floors:
+    """Each that is None is that of the coarsest precision. They catch breakage; a working model is far above them.
+
+    The centred cosine is the harsher figure, so it may fall twice as far from 1 as the plain one.
+    """
+    least_cosine, least_euclidean = parity_floors(session, call)
+    cosine = least_cosine if cosine is None else cosine
+    if centred_cosine is None:
+        centred_cosine = max(round(2 * min(cosine, least_cosine) - 1, 9), -1)
+    return Floors(cosine, least_euclidean if euclidean is None else euclidean, centred_cosine)
 
 
 def parity_floors(session: Session, call: Call) -> tuple[float, float]:
@@ -70,7 +86,7 @@ def parity_floors(session: Session, call: Call) -> tuple[float, float]:
     if "auto" in used:
         computing = (op for stage in device_stages(call) for op in stage.graph.walk())
         used = {precision_of(op) for op in computing if any(x.type.scale != 1 or x.dtype.is_float for x in op.inputs)}
-    return min((_FLOORS.get(precision, _INTEGER_FLOORS) for precision in used), default=_INTEGER_FLOORS)
+    return min((PRECISIONS[name].floors for name in used), default=PRECISIONS["int8"].floors)
 
 
 def comparison_of(call: Call, outputs: list[Similarity], effects: bool = True, checked: bool = True) -> Comparison:

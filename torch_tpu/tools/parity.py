@@ -5,11 +5,11 @@ from typing import Any
 from torch_tpu.backend.eager_gaps import tensors_in
 from torch_tpu.backend.session import Call, Session, session_of
 from torch_tpu.diagnostics.comparison import Comparison
-from torch_tpu.diagnostics.similarity import Similarity
+from torch_tpu.diagnostics.similarity import Floors, Similarity
 from torch_tpu.ir import ops
 from torch_tpu.ir.errors import TpuError
 from torch_tpu.tools.batches import Arguments
-from torch_tpu.tools.comparison import compare_outputs, comparison_of, eager_result, parity_floors
+from torch_tpu.tools.comparison import compare_outputs, comparison_of, eager_result, output_floors
 from torch_tpu.tools.inspection import device_stages, inspect_call
 from torch_tpu.tools.remedy import Remedy, find_remedy
 
@@ -22,9 +22,8 @@ class ParityError(TpuError, AssertionError):
         self.comparison = comparison
 
 
-def check_parity(
-    compiled: Any, arguments: Arguments, min_cosine: float | None, min_euclidean: float | None
-) -> Comparison:
+def check_parity(compiled: Any, arguments: Arguments, *asked: float | None) -> Comparison:
+    """`asked` are the floors that the user gave, in the order of `Floors`."""
     __tracebackhide__ = True
     session = session_of(compiled)
     if session.is_training:
@@ -37,25 +36,28 @@ def check_parity(
     if not comparison.bit_exact:
         message = f"The device differs from the reference at {', '.join(comparison.mismatches)}. Please report this."
         raise ParityError(message, comparison)
-    cosine, euclidean = parity_floors(session, call)
-    cosine = cosine if min_cosine is None else min_cosine
-    euclidean = euclidean if min_euclidean is None else min_euclidean
+    floors = output_floors(session, call, *asked)
 
     def failing(outputs: list[Similarity]) -> list[Similarity]:
-        return [y for y in outputs if y.cosine < cosine or y.euclidean < euclidean]
+        return [y for y in outputs if not floors.passed_by(y)]
 
     if not (failed := failing(comparison.outputs)):
         return comparison
-    lines = ["The device differs from eager."]
-    lines += [
-        f"  {y.name}: cosine {y.cosine:.6f} (floor {cosine}), euclidean {y.euclidean:.4f} (floor {euclidean})"
-        for y in failed
-    ]
+    lines = ["The device differs from eager.", *(_shortfall(y, floors) for y in failed)]
     blame = comparison.blame
     lines += [f"The worst layer: {layer.findings()}" for layer in blame[:1]]
     remedy = find_remedy(session, arguments, expected, blame, comparison.outputs, lambda found: not failing(found))
     lines.append(_advice(session, remedy, remedy is not None and not failing(remedy.outputs)))
     raise ParityError("\n".join(lines), comparison)
+
+
+def _shortfall(y: Similarity, floors: Floors) -> str:
+    part = f" in its part {y.part}" if y.part else ""
+    return (
+        f"  {y.name}: cosine {y.cosine:.6f} (floor {floors.cosine}), "
+        f"euclidean {y.euclidean:.4f} (floor {floors.euclidean}), "
+        f"centred cosine {y.centred_cosine:.4f}{part} (floor {floors.centred_cosine})"
+    )
 
 
 def _proves_nothing(session: Session, call: Call, expected: Any) -> str | None:
@@ -85,8 +87,9 @@ def _advice(session: Session, remedy: Remedy | None, passes: bool) -> str:
         )
     own = {name: kept for name, kept in session.settings.policy.overrides if name not in remedy.overrides}
     cosine, euclidean = min(y.cosine for y in remedy.outputs), min(y.euclidean for y in remedy.outputs)
+    centred = min(y.centred_cosine or 0.0 for y in remedy.outputs)
     outcome = "this check passes" if passes else "it comes nearer, and torch_tpu.search_precision can widen more"
     return (
         f"With options={{'overrides': {own | remedy.overrides!r}}} {outcome}: "
-        f"cosine {cosine:.6f}, euclidean {euclidean:.4f}."
+        f"cosine {cosine:.6f}, euclidean {euclidean:.4f}, centred cosine {centred:.4f}."
     )
