@@ -45,6 +45,10 @@ def from_brevitas(model: nn.Module, /, *args: Any, **kwargs: Any) -> nn.Module:
     return converted
 
 
+def is_copy(model: nn.Module) -> bool:
+    return "_tpu_example_sizes" in vars(model)
+
+
 def suits(converted: nn.Module, /, *args: Any, **kwargs: Any) -> bool:
     """Whether a copy serves this call. Brevitas derives the scale after an adaptive pool from the image's size."""
     state = vars(converted)
