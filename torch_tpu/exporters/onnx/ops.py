@@ -9,14 +9,15 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from torch_tpu.device_sim import reference
+from torch_tpu.exporters.onnx import tables
 from torch_tpu.exporters.onnx import windows as onnx_windows
 from torch_tpu.exporters.onnx.builder import Builder, Order, Value, is_wide, natural, step, storage
 from torch_tpu.ir import ops
 from torch_tpu.ir.errors import TpuError
 from torch_tpu.ir.graph import Scan
 from torch_tpu.ir.ops.scatter import Scatter
-from torch_tpu.ir.tensors import DType, Tensor
+from torch_tpu.ir.ops.tflite import Logistic, StagedSum, TfliteSoftmax
+from torch_tpu.ir.tensors import Tensor
 
 _COMPARISONS = {"eq": "Equal", "ne": "Equal", "lt": "Less", "le": "LessOrEqual"}
 
@@ -77,6 +78,7 @@ def _add(op: ops.Op, b: Builder) -> None:
 
 _add.register(ops.Conv, lambda op, b: onnx_windows.conv(b, op))
 _add.register(ops.Pool, lambda op, b: onnx_windows.pool(b, op))
+_add.register(ops.Lookup | Logistic, lambda op, b: tables.lookup(b, op))
 
 
 @_add.register
@@ -189,15 +191,21 @@ def _formula(op: ops.Formula, b: Builder) -> None:
 
 
 @_add.register
-def _lookup(op: ops.Lookup, b: Builder) -> None:
-    """The table is written out for every input value, so the result is the device's exactly."""
-    x, order = op.inputs[0], b.order_of(op.inputs[0])
-    table, index = op.table, b.cast(b.stored(x, order), np.int32)
-    if x.dtype is DType.I16:
-        every = np.arange(65536).astype(np.int16)  # negative indices count from the table's end
-        whole = ops.Lookup(inputs=(x,), outputs=(Tensor("", every.shape, op.output.type),), table=op.table)
-        (table,) = reference.run_op(whole, [every])
-    _define(b, op, b.node("Gather", table, index), order)
+def _staged_sum(op: StagedSum, b: Builder) -> None:
+    (x, y), units, order, _ = _operands(op, b)
+    first, second = (factor / 2**shift / unit for factor, shift, unit in zip(op.factors, op.shifts, units, strict=True))
+    scaled = b.node("Mul", x, np.float32(first)), b.node("Mul", y, np.float32(second))
+    b.finish(op, [_filled(b, op, b.node("Sub" if op.subtract else "Add", *scaled), order)], [1], order)
+
+
+@_add.register
+def _tflite_softmax(op: TfliteSoftmax, b: Builder) -> None:
+    order = b.order_of(op.inputs[0])
+    x, axis = _exact(b, op.inputs[0], order), np.array([order.index(len(order) - 1)], np.int64)
+    below = b.cast(b.node("Sub", b.node("ReduceMax", x, axis), x), np.int64)
+    weights = b.node("Gather", op.exponentials.astype(np.float32), below)
+    steps = b.node("Div", b.node("Mul", weights, np.float32(256)), b.node("ReduceSum", weights, axis))
+    _define(b, op, b.node("Min", b.node("Round", steps), np.float32(255)), order, cast=True)
 
 
 @_add.register
