@@ -51,6 +51,7 @@ class Program:
     # A pickle may lack these.
     _store: "StateStore | None" = None
     _snapshot: dict[str, np.ndarray] | None = None
+    _name = ""
 
     def __init__(
         self, executable: Executable, *, input_spec: nesting.Spec | None = None, output_spec: nesting.Spec | None = None
@@ -154,7 +155,7 @@ class Program:
         from torch_tpu.diagnostics.report import write_report
 
         comparison = self._compare() if comparison is None and self._compare else comparison
-        write_report(path, self._executable, comparison, self._table if table is None else table)
+        write_report(path, self._executable, comparison, self._table if table is None else table, self._name)
         return Path(path)
 
     def to_onnx(self, path: PathLike) -> Path:
@@ -204,7 +205,9 @@ def load(path: FileLike) -> Program:
 
             executable = plan(saved.graph, saved.target, objective=saved.objective, keep_all=saved.keep_all)
         hazards.check(executable)
-    return Program(executable, input_spec=saved.input_spec, output_spec=saved.output_spec)
+    program = Program(executable, input_spec=saved.input_spec, output_spec=saved.output_spec)
+    program._name = Path(file_name(path)).name
+    return program
 
 
 # The package's own tools reach inside a program through these. They are no part of the public API.

@@ -18,11 +18,15 @@ class Scatter(Movement, kind="scatter"):
 
     axis: int
     arity = (3, 3)
+    in_place = True
 
     def reach(self, index: int) -> tuple[Reach, ...]:
         if index == 1:
             return (WHOLE,)
         return tuple(WHOLE if index and i == self.axis else Reach(i) for i in range(len(self.output.shape)))
+
+    def channel_start(self, index: int) -> int | None:
+        return None if index and self.axis == len(self.output.shape) - 1 else 0
 
     def rules(self) -> Rules:
         (base, positions, update), axis = self.inputs, self.axis
