@@ -14,7 +14,6 @@ from torch_tpu.ir.packing import ParameterLayout, parameter_layout
 from torch_tpu.ir.target import MAX_MEMORY_BYTES
 from torch_tpu.ir.tensors import MAX_RANK, Shape, Span, Tensor
 
-ELEMENTWISE = (ops.WeightedSum, ops.Mul, ops.Div, ops.Pairwise, ops.Select, ops.Formula, ops.Lookup, ops.Convert)
 REMEDY = "Compile the program again from its model."
 
 
@@ -37,8 +36,9 @@ def check_tables(executable: Executable) -> None:
 def _table_rules(e: Executable) -> ops.Rules:
     sizes, graph = e.memory_bytes, e.graph
     yield len(sizes) == len(e.target.memories), "each memory has a size"
-    yield all(0 <= n <= m.size for n, m in zip(sizes, e.target.memories, strict=True)), "it fits the target's memories"
-    yield 0 <= e.constant_bytes <= sizes[DDR], "constants fit DDR"
+    used = zip(e.ram_bytes, e.target.memories, strict=True)
+    yield all(0 <= nbytes <= memory.size for nbytes, memory in used), "it fits the target's memories"
+    yield 0 <= e.constant_bytes <= min(sizes[DDR], MAX_MEMORY_BYTES), "constants fit DDR"
     for offset, nbytes, content in e.constants:
         if isinstance(content, Tensor):
             yield content.data is not None and nbytes == content.nbytes, "a constant has its data and its size"

@@ -45,16 +45,16 @@ class _Route(NamedTuple):
 
 
 class Workspace:
-    """The memories and scratch of one call at a time."""
+    """The writable memories, innermost first, and the scratch of one call at a time."""
 
-    def __init__(self, region_bytes: Sequence[int], regions: int) -> None:
-        self.memories = [allocate(nbytes) for nbytes in region_bytes]
-        self.bases = (ctypes.c_int64 * regions)(0, *map(address_of, self.memories))
+    def __init__(self, addresses: AddressMap, regions: int) -> None:
+        *inner, ddr = map(allocate, addresses.region_bytes)
+        self.bases = (ctypes.c_int64 * regions)(0, *map(address_of, (*inner, ddr)))
+        if addresses.arena_start:
+            ddr[: addresses.arena_start] = addresses.image()
+        self.arena = ddr[addresses.arena_start :]
+        self.memories = [*inner, self.arena]
         self._scratch, self._scratch_address = allocate(0), 0
-
-    @property
-    def arena(self) -> np.ndarray:
-        return self.memories[-1]
 
     def scratch(self, nbytes: int) -> int:
         if len(self._scratch) < nbytes:
@@ -103,7 +103,7 @@ class Device:
         return outputs
 
     def workspace(self) -> Workspace:
-        return Workspace(self._addresses.region_bytes, self._regions)
+        return Workspace(self._addresses, self._regions)
 
     def step(self, workspace: Workspace, arrays: Sequence[np.ndarray], threads: int = 1) -> list[np.ndarray]:
         """As `run`, but the states are no ports: they are in the workspace's arena, and stay there."""

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from torch_tpu.device_sim import shadow
-from torch_tpu.device_sim.command_rules import ELEMENTWISE, REMEDY, Broken, CommandRules, check_tables, command_error
+from torch_tpu.device_sim.command_rules import REMEDY, Broken, CommandRules, check_tables, command_error
 from torch_tpu.device_sim.timeline import timeline
 from torch_tpu.ir import cost
-from torch_tpu.ir.commands import DDR, Command, Compute, Dma, Repeat, ScatterRows, View
+from torch_tpu.ir.commands import DDR, ELEMENTWISE, Command, Compute, Dma, Repeat, ScatterRows, View
 from torch_tpu.ir.errors import TpuError, VerifyError
 from torch_tpu.ir.executable import Executable
 from torch_tpu.ir.formats.command_words import views_of

@@ -1,7 +1,8 @@
 """The byte arrays behind the device's memories.
 
 DDR is in two pieces. The arena, like every inner memory, belongs to one call at a time. The constants are read-only, so
-equal ones are kept once in a process, whichever devices use them.
+equal ones are kept once in a process, whichever devices use them. Only a target with one memory has them before the
+arena in one piece, since compute reads them there.
 """
 
 import bisect
@@ -47,7 +48,9 @@ class AddressMap:
         self._constants = sorted(executable.constants, key=lambda constant: constant.offset)
         self._offsets = [constant.offset for constant in self._constants]
         self._packed: dict[int, np.ndarray] = {}
-        sizes = [max(executable.memory_bytes[DDR] - executable.constant_bytes, 0), *executable.memory_bytes[1:]]
+        self.arena_start = executable.constant_bytes * executable.target.in_place  # in DDR's region
+        self._skipped = executable.constant_bytes - self.arena_start
+        sizes = [max(executable.memory_bytes[DDR] - self._skipped, 0), *executable.memory_bytes[1:]]
         self.region_bytes = sizes[::-1]
 
     def region(self, memory: int) -> int:
@@ -63,7 +66,7 @@ class AddressMap:
     def locate(self, view: View, rounds: int = 1, written: bool = False) -> Strided:
         (low, high), constant_bytes = self.check(view, rounds), self._executable.constant_bytes
         if view.memory != DDR or low >= constant_bytes:
-            return Strided(self.region(view.memory), view.offset - constant_bytes * (view.memory == DDR), view.strides)
+            return Strided(self.region(view.memory), view.offset - self._skipped * (view.memory == DDR), view.strides)
         if written or high > constant_bytes:
             raise VerifyError("A command writes to the constants, or reads past them. Compile the program again.")
         index = bisect.bisect_right(self._offsets, low) - 1

@@ -2,14 +2,20 @@
 
 There is one compute engine, and one DMA engine for each memory. Each engine runs its own commands in list order. A
 command starts once the commands in its `waits`, which are earlier indices in the list, have finished. Running the list
-from top to bottom is always one valid order.
+from top to bottom is always one valid order. On a target with one memory, the compute engine makes the copies too.
 """
 
 from typing import NamedTuple
 
+from torch_tpu.ir import ops
+from torch_tpu.ir.ops.tflite import Logistic, StagedSum
 from torch_tpu.ir.tensors import Shape
 
 DDR = 0  # the index in `Target.memories`; local memory is the last
+ELEMENTWISE = (
+    *(ops.WeightedSum, StagedSum, ops.Mul, ops.Div, ops.Pairwise, ops.Select),
+    *(ops.Formula, ops.Lookup, Logistic, ops.Convert),
+)
 
 
 class View(NamedTuple):
@@ -62,7 +68,7 @@ class Compute(NamedTuple):
     """Computes the tile of `Executable.ops[op]` that starts at `origin` and has the shape of `output`.
 
     Input i holds exactly `op.window(i, tile)`. Views are local, and their last axis is contiguous; nothing outside them
-    is touched. The output overlaps no input, except that an elementwise op may write over an input with the very same
+    is touched. The output overlaps no input, except that an op in ELEMENTWISE may write over one with the very same
     view. `parameters` is the local address, 16-byte aligned, of the tile's blocks in `packing.ParameterLayout.span`.
     """
 

@@ -46,11 +46,7 @@ def engine_count(target: Target) -> int:
 
 def engine(command: Command, target: Target) -> int:
     """A memory's index for its DMA engine, or `len(target.memories)` for compute, which also takes `Repeat`."""
-    if isinstance(command, Dma):
-        return min(command.source.memory, command.target.memory)
-    if isinstance(command, ScatterRows):
-        return command.target.memory
-    return command.table.memory if isinstance(command, GatherRows) else len(target.memories)
+    return _paced_by(command) if isinstance(command, Transfer) and not target.in_place else len(target.memories)
 
 
 def command_cycles(command: Command, ops: Sequence[Op], target: Target) -> int:
@@ -58,7 +54,7 @@ def command_cycles(command: Command, ops: Sequence[Op], target: Target) -> int:
     if isinstance(command, Compute):
         return tile_cycles(compute_rate(ops[command.op], target), command.output.shape, target)
     if isinstance(command, Transfer):
-        memory = engine(command, target)
+        memory = _paced_by(command)
         return target.command_cycles + math.ceil(
             _bytes_through(command, memory) / target.memories[memory].bytes_per_cycle
         )
@@ -107,6 +103,13 @@ def _product_width(op: Conv | MatMul) -> int:
 def _product_work(graph: Graph) -> int:
     work = sum(op.macs * _product_width(op) for op in graph.ops if isinstance(op, Conv | MatMul))
     return work + sum(op.steps * _product_work(op.body) for op in graph.ops if isinstance(op, Scan))
+
+
+def _paced_by(command: Transfer) -> int:
+    """The memory whose DMA engine makes the transfer."""
+    if isinstance(command, Dma):
+        return min(command.source.memory, command.target.memory)
+    return command.table.memory if isinstance(command, GatherRows) else command.target.memory
 
 
 def _bytes_through(command: Transfer, memory: int) -> int:

@@ -84,3 +84,8 @@ class Executable:
     stats: Stats
     objective: str = "cycles"
     keep_all: bool = False
+
+    @property
+    def ram_bytes(self) -> tuple[int, ...]:
+        """What must fit each of the target's memories. A target with only one keeps its constants in flash."""
+        return (self.memory_bytes[0] - self.constant_bytes,) if self.target.in_place else self.memory_bytes

@@ -55,7 +55,7 @@ def graph_text(graph: Graph) -> str:
 
 def summary_text(executable: Executable) -> str:
     stats, target = executable.stats, executable.target
-    used = zip(target.memories, executable.memory_bytes, strict=True)
+    used = zip(target.memories, executable.ram_bytes, strict=True)
     memories = ", ".join(f"{name_text(m.name)} {size_text(n)} of {size_text(m.size)}" for m, n in used)
     figures = ", ".join(f"{name}={value:,}" for name, value in dataclasses.asdict(stats).items())
     return f"target {name_text(target.name)}: {memories}\n{figures}"

@@ -22,7 +22,7 @@ from torch_tpu.lowering.planning.regions import ANYWHERE, Buffer, Region, Room, 
 from torch_tpu.lowering.planning.rewrites.ordering import chain_order
 from torch_tpu.lowering.planning.rewrites.sinking import PINNED_SHARE, sink_into_scans
 from torch_tpu.lowering.planning.rewrites.splitting import fit_ops
-from torch_tpu.lowering.planning.tasks import Copy, Job, Loop, LoopEnd, Pick, Put, Task, Work, regions_of
+from torch_tpu.lowering.planning.tasks import Copy, Job, Loop, LoopEnd, Pick, Put, Task, Work, loops_of, regions_of
 
 DDR_ALIGNMENT = 64
 
@@ -60,7 +60,7 @@ class _Builder:
             self._arrive(update, old.tensor, state)  # an old value that is also returned has a home already
         self._flatten(self.outer, graph, graph.inputs)
         self._update_states(states)
-        inputs, outputs, kept = ([*map(self.homes.__getitem__, xs), *states] for xs in (given, returned, lasting))
+        inputs, kept = ([*map(self.homes.__getitem__, tensors), *states] for tensors in (given, lasting))
         return Job(
             ops=self.ops,
             tasks=tuple(self.tasks),
@@ -70,7 +70,7 @@ class _Builder:
             inputs=tuple(home.buffer for home in inputs),
             lasting=tuple(home.buffer for home in kept),
             pinned=tuple(self.pinned),
-            ports=(inputs, outputs),
+            states=tuple(states),
         )
 
     def _update_states(self, states: list[Region]) -> None:
@@ -78,8 +78,7 @@ class _Builder:
         if not states:
             return
         news = self._apart_from(states, self.updates, [update.inputs[0] for update in self.updates])
-        ends = [at for at, task in enumerate(self.tasks) if isinstance(task, LoopEnd)]
-        loops = list(zip((at for at, task in enumerate(self.tasks) if isinstance(task, Loop)), ends, strict=True))
+        loops = loops_of(self.tasks)
         touched = {home.buffer: at for at, task in enumerate(self.tasks) for home in regions_of(task, self.homes)}
         written = {home.buffer: at for at, task in enumerate(self.tasks) for home in regions_of(task, self.homes)[-1:]}
         fallible = max((at for at, task in enumerate(self.tasks) if isinstance(task, Pick | Put)), default=-1)
@@ -201,7 +200,8 @@ class _Builder:
             self._copy(op, self.homes[x], self._home(port.tensor))
         for port, x in zip(body.inputs[count:], op.inputs[count:], strict=True):
             self.homes[port.tensor] = _stepping(self.homes[x], op.reverse)
-        self._pin_weights(op)
+        if self.room.local != DDR:
+            self._pin_weights(op)
         self.tasks.append(Loop(self.index[op], op.steps))
         self._flatten(self.bodies[op], body, body.inputs[:count])
         for port, y in zip(body.outputs[count:], op.outputs[count:], strict=True):

@@ -16,7 +16,7 @@ from torch_tpu.lowering.planning.moves import MAX_GROUP, GroupMove, Heir, Local,
 from torch_tpu.lowering.planning.regions import Buffer
 from torch_tpu.lowering.planning.rewrites.splitting import layer
 from torch_tpu.lowering.planning.schedule import Estimate, Schedule, Stage
-from torch_tpu.lowering.planning.tasks import Job, Loop, LoopEnd, Work, stretch_over_loops
+from torch_tpu.lowering.planning.tasks import Job, Work, loops_of, task_lives
 
 MAX_COMMANDS = 1_000_000
 BEAM = 4
@@ -47,7 +47,9 @@ class Search:
         self._room = room = self._prices.room
         self.withheld = [0] * len(job.tasks)
         self._rounds = [1] * len(job.tasks)
-        self._lives = self._find_lives()
+        for start, end in loops_of(job.tasks):
+            self._rounds[start:end] = [job.tasks[start].rounds] * (end - start)  # type: ignore[union-attr]
+        self._lives = task_lives(job)
         self._moves = moves = Moves(job, self._prices, self._lives, longest)
         self._size = {buffer: room.aligned(buffer.nbytes) for buffer in self._lives}
         self._in_arena = {buffer: buffer.nbytes * (moves.memory(buffer) == DDR) for buffer in self._lives}
@@ -132,24 +134,6 @@ class Search:
                 if after not in reached or rank < reached[after].rank:
                     commands = path.commands + price.commands
                     reached[after] = _Path(rank, peak, commands, path, last, stage, kept, heir, price)
-
-    def _find_lives(self) -> dict[Buffer, list[int]]:
-        """The first and last task of each buffer."""
-        job, loops = self._job, []
-        lives = {buffer: [-1, -1] for buffer in job.inputs}
-        for index, task in enumerate(job.tasks):
-            for region in job.regions(task):
-                lives.setdefault(region.buffer, [index, index])[1] = index
-            if isinstance(task, Loop):
-                opened, rounds = index, task.rounds
-            elif isinstance(task, LoopEnd):
-                loops.append((opened, index))
-                self._rounds[opened:index] = [rounds] * (index - opened)
-        for buffer in job.lasting:
-            lives.setdefault(buffer, [-1, -1])[1] = len(job.tasks)
-        lives[job.image] = [len(job.tasks) + 1] * 2  # outside the arena, and never dead
-        stretch_over_loops(lives, loops)
-        return lives
 
     def _live_bytes(self, size: Callable[[Buffer], int]) -> list[int]:
         changes = [0] * (len(self._job.tasks) + 3)

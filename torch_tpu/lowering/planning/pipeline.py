@@ -13,6 +13,7 @@ from torch_tpu.lowering.planning.addresses import Addresses, assign_addresses, f
 from torch_tpu.lowering.planning.bufferise import build_job
 from torch_tpu.lowering.planning.emission import Action, Kind, Listing, emit
 from torch_tpu.lowering.planning.grouping import Search
+from torch_tpu.lowering.planning.in_place import budget
 from torch_tpu.lowering.planning.middle_memory import Middle
 from torch_tpu.lowering.planning.regions import Room
 from torch_tpu.lowering.planning.rewrites.splitting import TooSmall, fit_ops, layer
@@ -24,15 +25,20 @@ from torch_tpu.lowering.planning.waits import encode, sink_stores
 ATTEMPTS = 5  # at packing local memory, before no tensor stays there between groups
 _MEASURES = {"cycles": attrgetter("cycles"), "traffic": attrgetter("ddr_bytes"), "memory": attrgetter("arena_bytes")}
 
+_Fit = tuple[Schedule, Listing, Addresses]
+
 
 def plan(graph: Graph, target: Target, *, objective: str = "cycles", keep_all: bool = False) -> Executable:
     """The commands and memory plan for a verified graph. The same arguments always give the same plan."""
     if objective not in OBJECTIVES:
         raise TpuError(f"{objective!r:.40} is no objective. {suggestion(objective, OBJECTIVES)}")
+    if target.in_place:
+        job = build_job(graph, budget.ROOM, keep_all)
+        return _plan(graph, job, budget.fit_in_place(job, target, objective), target, objective, keep_all)
     job, ddr = _job(graph, target, keep_all), target.memories[DDR].size
 
     def searched(aim: str) -> Executable:
-        return _plan(graph, job, Search(job, target, aim), target, objective, keep_all)
+        return _plan(graph, job, _fit(job, Search(job, target, aim), target), target, objective, keep_all)
 
     aims = dict.fromkeys([objective, "cycles"])  # the search is not exhaustive, so the default's plan may be the best
     plans = list(map(searched, aims))
@@ -49,7 +55,7 @@ def plan_by_layer(graph: Graph, target: Target) -> Executable:
     job = _job(graph, target, False)
     search = Search(job, target, "cycles", longest=1)
     search.withheld = [target.local.size] * len(job.tasks)
-    return _plan(graph, job, search, target, "cycles", False)
+    return _plan(graph, job, _fit(job, search, target), target, "cycles", False)
 
 
 def _job(graph: Graph, target: Target, keep_all: bool) -> Job:
@@ -71,8 +77,8 @@ def _job(graph: Graph, target: Target, keep_all: bool) -> Job:
     )
 
 
-def _plan(graph: Graph, job: Job, search: Search, target: Target, objective: str, keep_all: bool) -> Executable:
-    schedule, listing, addresses = _fit(job, search, target)
+def _plan(graph: Graph, job: Job, fit: _Fit, target: Target, objective: str, keep_all: bool) -> Executable:
+    schedule, listing, addresses = fit
     actions = sink_stores(listing, addresses.of)
     encoded = encode(actions, listing, addresses.of, job.ops, target)
     sizes = [job.image.nbytes] + [0] * (len(target.memories) - 1)
@@ -88,11 +94,13 @@ def _plan(graph: Graph, job: Job, search: Search, target: Target, objective: str
         weight_bytes=sum(constant.nbytes for constant in job.constants),
         arena_bytes=sizes[DDR] - job.image.nbytes,
         arena_lower_bound=addresses.arena_lower_bound,
-        local_peak_bytes=sizes[-1],
+        local_peak_bytes=sizes[-1] - job.image.nbytes * target.in_place,
         groups=len(groups),
         commands=len(encoded.commands),
     )
-    inputs, outputs = job.ports
+    inputs, outputs = (
+        [*(schedule.homes[port.tensor] for port in ports), *job.states] for ports in (graph.arguments, graph.returned)
+    )
     return Executable(
         graph=graph,
         target=target,
@@ -111,7 +119,7 @@ def _plan(graph: Graph, job: Job, search: Search, target: Target, objective: str
     )
 
 
-def _fit(job: Job, search: Search, target: Target) -> tuple[Schedule, Listing, Addresses]:
+def _fit(job: Job, search: Search, target: Target) -> _Fit:
     """The search counts bytes, not gaps. Where they do not pack, it runs again with less memory at those tasks."""
     room, middle = Room.of(target), Middle(target)
     for attempt in range(ATTEMPTS + 1):

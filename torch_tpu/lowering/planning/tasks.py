@@ -1,6 +1,7 @@
 """What the planner schedules: tiled arithmetic, copies, gathers, scatters, and the two ends of a loop."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -8,13 +9,13 @@ from typing import NamedTuple
 import numpy as np
 
 from torch_tpu.ir import ops
+from torch_tpu.ir.commands import ELEMENTWISE
 from torch_tpu.ir.executable import Constant
 from torch_tpu.ir.packing import ParameterLayout, parameter_layout
 from torch_tpu.ir.reach import WHOLE, Reach
 from torch_tpu.ir.tensors import DType, Tensor, TensorType
 from torch_tpu.lowering.planning.regions import Buffer, Region, Room
 
-ELEMENTWISE = (ops.WeightedSum, ops.Mul, ops.Div, ops.Pairwise, ops.Select, ops.Formula, ops.Lookup, ops.Convert)
 _BYTES = TensorType.plain(DType.U8)
 
 
@@ -133,7 +134,7 @@ class Job:
     """A graph as a flat list of tasks. Every tensor has a home, though one that never leaves its group does not use it.
 
     `image` is the buffer of all constants. `pinned` buffers are always local, and `lasting` ones outlive the run.
-    `ports` has the place of each of the graph's inputs and outputs.
+    `states` has the place of each state.
     """
 
     ops: tuple[ops.Op, ...]
@@ -144,10 +145,7 @@ class Job:
     inputs: tuple[Buffer, ...]
     lasting: tuple[Buffer, ...]
     pinned: tuple[Buffer, ...]
-    ports: tuple[list[Region], list[Region]]
-
-    def regions(self, task: Task) -> list[Region]:
-        return regions_of(task, self.homes)
+    states: tuple[Region, ...]
 
 
 def regions_of(task: Task, homes: dict[Tensor, Region]) -> list[Region]:
@@ -155,6 +153,25 @@ def regions_of(task: Task, homes: dict[Tensor, Region]) -> list[Region]:
     if isinstance(task, Work):
         return [*(homes[x] for x, _ in task.operands), homes[task.output]]
     return list(task[1:]) if isinstance(task, Transfer) else []
+
+
+def loops_of(tasks: Sequence[Task]) -> list[tuple[int, int]]:
+    """The first and last task of each loop."""
+    edges = [index for index, task in enumerate(tasks) if isinstance(task, Loop | LoopEnd)]
+    return list(zip(edges[::2], edges[1::2], strict=True))
+
+
+def task_lives(job: Job) -> dict[Buffer, list[int]]:
+    """The first and last task of each buffer."""
+    lives = {buffer: [-1, -1] for buffer in job.inputs}
+    for index, task in enumerate(job.tasks):
+        for region in regions_of(task, job.homes):
+            lives.setdefault(region.buffer, [index, index])[1] = index
+    for buffer in job.lasting:
+        lives.setdefault(buffer, [-1, -1])[1] = len(job.tasks)
+    lives[job.image] = [len(job.tasks) + 1] * 2  # outside the arena, and never dead
+    stretch_over_loops(lives, loops_of(job.tasks))
+    return lives
 
 
 def stretch_over_loops(lives: dict[Buffer, list[int]], loops: list[tuple[int, int]]) -> None:

@@ -101,7 +101,7 @@ def encode(
             rounds = rounds if kind is Kind.LOOP else 1
             continue
         views = [View(memories.get(r[0], DDR), addresses[r[0]] + r[1], *r[2:]) for r in regions]
-        engine = engines - 1 if kind is Kind.COMPUTE else min(views[0].memory, views[-1].memory)
+        engine = engines - 1 if kind is Kind.COMPUTE or target.in_place else min(views[0].memory, views[-1].memory)
         records = [history.of.get(region[0]) or history.open(region[0]) for region in regions]
         needs = list(map(max, *(record[0] for record in records[:-1]), records[-1][1]))
         clock = seen[engine]
@@ -122,7 +122,7 @@ def encode(
             command = Compute(op, detail, tuple(views[:count]), views[-1], parameters, waits)
         else:
             command = _TRANSFERS.get(kind, Dma)(*views, op, waits)
-            traffic += cost.ddr_bytes(command) * rounds if engine == DDR else 0
+            traffic += cost.ddr_bytes(command) * rounds
         commands.append(command)
         start = max([free[engine], *(finish[wait] for wait in waits)])
         free[engine] = start + cost.command_cycles(command, ops, target)

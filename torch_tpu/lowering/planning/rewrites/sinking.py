@@ -8,11 +8,11 @@ from collections import Counter
 from dataclasses import replace
 
 from torch_tpu.ir import ops
+from torch_tpu.ir.commands import ELEMENTWISE
 from torch_tpu.ir.graph import Graph, Port, Scan
 from torch_tpu.ir.packing import parameter_layout
 from torch_tpu.ir.tensors import Tensor
 from torch_tpu.lowering.planning.regions import Room
-from torch_tpu.lowering.planning.tasks import ELEMENTWISE
 
 PINNED_SHARE = 0.8  # of local memory, at most, holds a scan's weights
 CROWDING = 0.2  # of local memory: a smaller sequence is made whole, in few commands
