@@ -13,6 +13,7 @@ from torch_tpu.backend.module_paths import Locator, ModelNames
 from torch_tpu.frontend.naming import Namer
 from torch_tpu.frontend.tracer import Trace, Tracer, Untraceable, is_dense
 from torch_tpu.fx_ir.graph import inputs_of, layer_of
+from torch_tpu.importers.pytorch.ops import QUANTISER_OPS
 from torch_tpu.ir.errors import TpuError
 from torch_tpu.ir.graph import MAX_OPS
 from torch_tpu.ir.tensors import MAX_ELEMENTS
@@ -44,7 +45,7 @@ class Segment:
     def capture(self, args: Sequence[Any], weights: Mapping[int, str], names: ModelNames, counts: Counts) -> Captured:
         locator = Locator(names, self.module, self.sources, args)
         self._check_limits(args, locator)
-        tracer = Tracer(KEPT, Namer(counts))
+        tracer = Tracer(KEPT, Namer(counts), QUANTISER_OPS)
         interpreter, plain = _Interpreter(self.module, tracer, locator), {}
 
         def tensors(*values: Any) -> list[torch.Tensor]:

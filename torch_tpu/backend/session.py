@@ -1,6 +1,5 @@
 """The state of one compiled model, and of one call to it."""
 
-import sys
 import threading
 from collections.abc import Hashable, Mapping, Sequence
 from contextvars import ContextVar
@@ -12,13 +11,13 @@ import torch
 from torch import fx
 
 from torch_tpu.backend import dynamo
-from torch_tpu.backend.brevitas_copy import Copies, warn_of_unconverted
 from torch_tpu.backend.containers import tensors_in
 from torch_tpu.backend.dynamo_graph import Captured, Counts, Segment
 from torch_tpu.backend.eager_gaps import Visit, eager_code
 from torch_tpu.backend.eager_semantics import run_captured, shares_memory
 from torch_tpu.backend.module_paths import ModelNames, check_size, port_names, reachable, unwrapped
 from torch_tpu.backend.observations import Collector
+from torch_tpu.backend.plain_copies import Copies, warn_of_unconverted
 from torch_tpu.backend.shape_cache import Site, Variant
 from torch_tpu.backend.warn_once import Notices
 from torch_tpu.compiler.options import Settings
@@ -118,7 +117,7 @@ class Session:
             with collector.lock:
                 collector.batches += 1
                 collector.names = collector.names or self.names(call.args, call.kwargs)
-        if not self._calls and self.root is None and "brevitas" in sys.modules:
+        if not self._calls and self.root is None:
             warn_of_unconverted(reachable(self.eager, call.args, call.kwargs))
         self._calls += 1
         self._classes.alert_guards()

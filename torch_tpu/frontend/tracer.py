@@ -89,8 +89,11 @@ def widened(x: torch.Tensor) -> torch.Tensor:
 class Tracer(TorchDispatchMode):
     supports_higher_order_operators = True
 
-    def __init__(self, keep: Container[Any], namer: Namer) -> None:
+    def __init__(
+        self, keep: Container[Any], namer: Namer, by_name: Mapping[str, Callable[..., Any]] | None = None
+    ) -> None:
         super().__init__()
+        self.by_name = by_name or {}  # more decompositions, for ops that may not exist yet
         self.keep, self.namer = keep, namer
         self.graph = fx.Graph()
         self._aliases = WeakIdKeyDictionary()
@@ -166,7 +169,7 @@ class Tracer(TorchDispatchMode):
         if len(self.graph.nodes) > 2 * MAX_OPS:
             raise TpuError(f"The model has over {MAX_OPS:,} ops, the limit for one graph. Compile it in parts.")
         packet, named = op.overloadpacket, _named(op, args, kwargs or {})
-        if decomposition := DECOMPOSITIONS.get(op) or DECOMPOSITIONS.get(packet):
+        if decomposition := DECOMPOSITIONS.get(op) or DECOMPOSITIONS.get(packet) or self.by_name.get(op._schema.name):
             with self:
                 result = decomposition(self, *named.values())
             if result is not NotImplemented:
@@ -288,7 +291,7 @@ class Tracer(TorchDispatchMode):
         """Records a loop as one node. Tensors that `step` reads from outside must be constants."""
         with _disable_current_modes(), torch.autocast("cpu", enabled=False):
             examples = [widened(x).clone() for x in (*states, *(x[0] for x in sequences))]
-            inner = Tracer(self.keep, self.namer).trace(step, examples, {})
+            inner = Tracer(self.keep, self.namer, self.by_name).trace(step, examples, {})
             body = inner.graph
             body.output_node().args = (outputs_of(body)[: len(inner.results)],)
             arguments = {"states": list(states), "sequences": list(sequences), "body": Body(body), "reverse": reverse}

@@ -1,4 +1,4 @@
-"""Lets a Brevitas model be compiled directly: calls go to a converted copy, made again when the model changes."""
+"""Lets a quantised model be compiled directly: calls go to a converted copy, made again when the model changes."""
 
 import itertools
 import threading
@@ -10,7 +10,7 @@ import torch
 
 from torch_tpu.backend.module_paths import ModelNames
 from torch_tpu.backend.weight_changes import WeightWatch
-from torch_tpu.importers import brevitas as brevitas_import
+from torch_tpu.importers import copies
 
 _MAX_COPIES = 4  # a truncating adaptive pool ties a copy to one image size
 
@@ -24,16 +24,17 @@ class _ModelWatch:
     def __init__(self, model: torch.nn.Module) -> None:
         modules = list(model.modules())
         self._tables: list[Any] = [part for m in modules for part in (m._parameters, m._buffers, m._modules) if part]
-        self._switches = [module for module in modules if hasattr(module, "disable_quant")]
+        self._switches, inner = copies.watched(model)
         self._members = list(self._current_members())  # held, so that no other object can take one of their ids
         self._state = self._read()
-        self._weights = WeightWatch([*model.parameters(), *model.buffers()])
+        self._weights = WeightWatch([*model.parameters(), *model.buffers(), *inner])
 
     def _current_members(self) -> Iterator[Any]:
-        return itertools.chain.from_iterable([table.values() for table in self._tables])
+        switches = itertools.starmap(getattr, self._switches)
+        return itertools.chain(switches, *[table.values() for table in self._tables])
 
-    def _read(self) -> tuple[list[int], list[Any]]:
-        return list(map(id, self._current_members())), [module.disable_quant for module in self._switches]
+    def _read(self) -> list[int]:
+        return list(map(id, self._current_members()))
 
     def holds(self) -> bool:
         return self._read() == self._state and self._weights.holds(self._weights.weights)
@@ -52,12 +53,8 @@ class _Method(torch.nn.Module):
 
 def warn_of_unconverted(variables: Mapping[str, Any]) -> None:
     """`variables` are those that a compiled function can reach. Only a module can be swapped for its copy."""
-    if names := [name for name, value in variables.items() if brevitas_import.is_brevitas(value)]:
-        warnings.warn(
-            f"torch_tpu: `{names[0]}` is a Brevitas model inside a compiled function, so its quantisers run as float "
-            f"arithmetic and its scales are not kept. Call torch_tpu.from_brevitas({names[0]}, x), and use the result.",
-            stacklevel=2,
-        )
+    if names := [name for name, value in variables.items() if copies.needs_copy(value)]:
+        warnings.warn(f"torch_tpu: {copies.uncopied_warning(names[0], variables[names[0]])}", stacklevel=2)
 
 
 class Copy(NamedTuple):
@@ -66,7 +63,7 @@ class Copy(NamedTuple):
     names: ModelNames
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return brevitas_import.restore_outputs(self.module, self.compiled(*args, **kwargs))
+        return copies.restore_outputs(self.module, self.compiled(*args, **kwargs))
 
 
 class Copies:
@@ -82,9 +79,7 @@ class Copies:
 
     @staticmethod
     def of(model: torch.nn.Module | None, eager: Any, compile_module: Callable[..., Any]) -> "Copies | None":
-        return (
-            Copies(model, eager, compile_module) if model is not None and brevitas_import.is_brevitas(model) else None
-        )
+        return Copies(model, eager, compile_module) if model is not None and copies.needs_copy(model) else None
 
     def forget(self) -> None:
         self._copies: list[Copy] = []
@@ -96,9 +91,9 @@ class Copies:
             if self._watch is None or not self._watch.holds():
                 self._copies, self._watch = [], _ModelWatch(self.model)
                 on_change()
-            found = next((copy for copy in self._copies if brevitas_import.suits(copy.module, *args, **kwargs)), None)
+            found = next((copy for copy in self._copies if copies.suits(copy.module, *args, **kwargs)), None)
             if found is None:
-                module = brevitas_import.from_brevitas(self._called, *args, **kwargs)
+                module = copies.plain_copy(self._called, *args, **kwargs)
                 found = Copy(module, self.compile_module(module), ModelNames({"": module}))
                 self._copies = [found, *self._copies][:_MAX_COPIES]
             return found
