@@ -13,7 +13,7 @@ from collections import Counter
 import torch
 from hypothesis import HealthCheck, Phase, given, seed, settings
 
-from tests.fuzzing import check_recipe, options
+from tests.fuzzing import assert_few_refused, check_recipe, options
 from tests.torch_graphs import recipes
 
 CHUNK = 250
@@ -75,6 +75,7 @@ def main():
         total += outcomes
         print(f"chunk {number}: {dict(outcomes)}", flush=True)
     print(f"{total.total():,} graphs in {time.process_time() - start:.0f} s of CPU: {dict(total)}")
+    assert_few_refused(total)
     sys.exit(bool(total["failed"]))
 
 

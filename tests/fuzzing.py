@@ -20,6 +20,7 @@ from torch_tpu.tools.inspection import inspect_call
 
 # The refusals that a valid model may meet. Each names the layer and a remedy.
 REFUSALS = ("for its smallest tile", "inputs cancel", "one integer scale", "differ too much in size")
+MOST_REFUSED = 0.02  # of all models. A compiler that refused every one would otherwise pass
 
 
 @st.composite
@@ -31,6 +32,12 @@ def options(draw):
         "precision": draw(st.sampled_from(["auto", "int8", "int16", "w4a8"])),
         "scheme": draw(st.sampled_from(["asymmetric", "symmetric", "power_of_two"])),
     }
+
+
+def assert_few_refused(outcomes):
+    """`outcomes` counts what `check_recipe` returned. A short run may have one refusal."""
+    refused = sum(outcomes[words] for words in REFUSALS)
+    assert outcomes["passed"] and refused <= max(MOST_REFUSED * outcomes.total(), 1), f"too many refusals: {outcomes}"
 
 
 def check_recipe(recipe, chosen, through_dynamo=True):
@@ -63,9 +70,7 @@ def _check_run(recipe, model, inputs, compiled, noise, weight_noise):
     for place, (got, want) in enumerate(zip([*results, *call.args], expected, strict=True)):
         assert (got.shape, got.dtype) == (want.shape, want.dtype)
         spread = max(_rms(probe[place] - want) for probe in probes)
-        # Zeros have no size of their own, and a bias correction moves even those whose window is all padding.
-        step = noise * want.abs().max().item() or weight_noise * inputs[0].abs().max().item() / 64
-        allowed = 8 * spread + 4 * step + 1e-7
+        allowed = 8 * spread + 4 * noise * want.abs().max().item() + 1e-7
         assert _rms(got - want) <= allowed, f"result {place} is off by {_rms(got - want):.3g}, past {allowed:.3g}"
 
 
