@@ -2,14 +2,15 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-if TYPE_CHECKING:
-    from torch_tpu.frontend.tracer import Tracer
+from torch_tpu.frontend.decompositions.registry import decomposes
+from torch_tpu.frontend.recorder import Recorder
+from torch_tpu.fx_ir.graph import aten
 
 # From the recurrent weight and bias, the projection, the states and one step's input terms, to the new states.
 Cell = Callable[..., list[Tensor]]
@@ -30,9 +31,13 @@ def _gru_step(weight: Tensor, bias: Any, _: Any, hidden: Tensor, terms: Tensor) 
     return [candidate + update * (hidden - candidate)]
 
 
+def _rnn_step(activation: Any, weight: Tensor, bias: Any, _: Any, hidden: Tensor, terms: Tensor) -> list[Tensor]:
+    return [activation(terms + linear(hidden, weight, bias))]
+
+
 def _layers(
     step: Cell,
-    t: "Tracer",
+    t: Recorder,
     x: Tensor,
     initial: Sequence[Tensor],
     weights: Sequence[Tensor],
@@ -70,26 +75,23 @@ def _layers(
     return (x.transpose(0, 1) if batch_first else x, *(torch.stack(states) for states in zip(*finals, strict=True)))
 
 
-def _sequence_op(step: Cell, t: "Tracer", x: Tensor, initial: Any, weights: Sequence[Tensor], *options: Any) -> Any:
+def _sequence_op(step: Cell, t: Recorder, x: Tensor, initial: Any, weights: Sequence[Tensor], *options: Any) -> Any:
     if not t.is_constant(weights) or x.dtype == torch.float64 or not x.numel():
         return NotImplemented
     return _layers(step, t, x, [initial] if isinstance(initial, Tensor) else initial, weights, *options)
 
 
-lstm = partial(_sequence_op, _lstm_step)
-gru = partial(_sequence_op, _gru_step)
+decomposes(aten.lstm.input)(partial(_sequence_op, _lstm_step))
+decomposes(aten.gru.input)(partial(_sequence_op, _gru_step))
+decomposes(aten.rnn_tanh.input)(partial(_sequence_op, partial(_rnn_step, torch.tanh)))
+decomposes(aten.rnn_relu.input)(partial(_sequence_op, partial(_rnn_step, torch.relu)))
 
 
-def rnn(activation: Callable[[Tensor], Tensor]) -> Callable[..., Any]:
-    def step(weight: Tensor, bias: Any, _: Any, hidden: Tensor, terms: Tensor) -> list[Tensor]:
-        return [activation(terms + linear(hidden, weight, bias))]
-
-    return partial(_sequence_op, step)
-
-
-def lstm_cell(t: "Tracer", x: Tensor, states: Any, w_ih: Tensor, w_hh: Tensor, b_ih: Any, b_hh: Any) -> Any:
+@decomposes(aten.lstm_cell)
+def _lstm_cell(t: Recorder, x: Tensor, states: Any, w_ih: Tensor, w_hh: Tensor, b_ih: Any, b_hh: Any) -> Any:
     return tuple(_lstm_step(w_hh, b_hh, None, states[0], states[1], linear(x, w_ih, b_ih)))
 
 
-def gru_cell(t: "Tracer", x: Tensor, hidden: Tensor, w_ih: Tensor, w_hh: Tensor, b_ih: Any, b_hh: Any) -> Tensor:
+@decomposes(aten.gru_cell)
+def _gru_cell(t: Recorder, x: Tensor, hidden: Tensor, w_ih: Tensor, w_hh: Tensor, b_ih: Any, b_hh: Any) -> Tensor:
     return _gru_step(w_hh, b_hh, None, hidden, linear(x, w_ih, b_ih))[0]

@@ -1,0 +1,15 @@
+"""Spells ATen ops with the few that have lowering rules. Importing a module registers its decompositions."""
+
+from torch_tpu.frontend.decompositions import (  # noqa: F401
+    arithmetic,
+    attention,
+    indexing,
+    movement,
+    normalisation,
+    recurrent,
+    reductions,
+    writes,
+)
+from torch_tpu.frontend.decompositions.registry import DECOMPOSITIONS
+
+__all__ = ["DECOMPOSITIONS"]

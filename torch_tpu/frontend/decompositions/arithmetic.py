@@ -1,0 +1,96 @@
+"""Elementwise ops and matrix products."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from torch_tpu.frontend.decompositions.registry import decomposes
+from torch_tpu.frontend.recorder import Recorder
+from torch_tpu.fx_ir import composites
+from torch_tpu.fx_ir.graph import aten
+
+
+@decomposes(aten.masked_fill.Scalar, aten.masked_fill.Tensor)
+def _masked_fill(t: Recorder, x: Tensor, mask: Tensor, value: Any) -> Tensor:
+    return torch.where(mask, value.to(x.dtype) if isinstance(value, Tensor) else x.new_full((), value), x)
+
+
+@decomposes(aten.tril.default)
+def _tril(t: Recorder, x: Tensor, diagonal: int, op: Any = aten.tril.default) -> Any:
+    if t.is_constant(x):
+        return NotImplemented
+    keep = op(torch.ones(x.shape[-2:], dtype=torch.bool, device=x.device), diagonal)
+    return torch.where(keep, x, x.new_zeros(()))
+
+
+@decomposes(aten.triu.default)
+def _triu(t: Recorder, x: Tensor, diagonal: int) -> Any:
+    return _tril(t, x, diagonal, aten.triu.default)
+
+
+@decomposes(aten.mm.default, aten.bmm.default, aten.mv.default, aten.dot.default)
+def _mm(t: Recorder, a: Tensor, b: Tensor) -> Tensor:
+    return torch.matmul(a, b)
+
+
+@decomposes(aten.addmm.default, aten.baddbmm.default)
+def _addmm(t: Recorder, bias: Tensor, a: Tensor, b: Tensor, beta: float, alpha: float) -> Any:
+    if not a.is_floating_point():
+        return NotImplemented
+    product = torch.matmul(a, b) if alpha == 1 else torch.matmul(a, b) * alpha
+    return product if beta == 0 else product + (bias if beta == 1 else bias * beta)
+
+
+@decomposes(aten.linear.default)
+def _linear(t: Recorder, x: Tensor, weight: Tensor, bias: Tensor | None) -> Any:
+    if t.is_constant(weight, bias) and weight.ndim == 2 and (bias is None or bias.shape == weight.shape[:1]):
+        return NotImplemented
+    product = torch.matmul(x, weight.t())
+    return product if bias is None else product + bias
+
+
+@decomposes(aten.addcmul.default)
+def _addcmul(t: Recorder, x: Tensor, a: Tensor, b: Tensor, value: float) -> Tensor:
+    return torch.add(x, a * b, alpha=value)
+
+
+@decomposes(aten.lerp.Scalar, aten.lerp.Tensor)
+def _lerp(t: Recorder, start: Tensor, end: Tensor, weight: Any) -> Tensor:
+    return start + (end - start) * weight
+
+
+@decomposes(aten.glu.default)
+def _glu(t: Recorder, x: Tensor, dim: int) -> Tensor:
+    values, gates = x.chunk(2, dim)
+    return values * gates.sigmoid()
+
+
+@decomposes(aten.prelu.default)
+def _prelu(t: Recorder, x: Tensor, weight: Tensor) -> Tensor:
+    if weight.numel() == 1 and t.is_constant(weight):
+        return functional.leaky_relu(x, weight.item())
+    slope = weight.reshape(-1, *[1] * (x.ndim - 2)) if x.ndim > 1 else weight.reshape(())
+    return t.record(composites.prelu, x=x, slope=slope.to(x.dtype))
+
+
+@decomposes(aten.rrelu.default)
+def _rrelu(t: Recorder, x: Tensor, lower: float, upper: float, training: bool, _: Any) -> Tensor:
+    """In eval mode."""
+    if training:
+        t.refuse_training()
+    return functional.leaky_relu(x, (lower + upper) / 2)
+
+
+@decomposes(aten.clamp.Tensor, aten.clamp_min.Tensor)
+def _clamp(t: Recorder, x: Tensor, low: Tensor | None, high: Tensor | None = None) -> Tensor:
+    if all(bound is None or (bound.ndim == 0 and t.is_constant(bound)) for bound in (low, high)):
+        return x.clamp(None if low is None else low.item(), None if high is None else high.item())
+    x = x if low is None else torch.maximum(x, low)
+    return x if high is None else torch.minimum(x, high)
+
+
+@decomposes(aten.clamp_max.Tensor)
+def _clamp_max(t: Recorder, x: Tensor, high: Tensor) -> Tensor:
+    return _clamp(t, x, None, high)
