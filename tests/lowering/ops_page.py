@@ -53,7 +53,8 @@ def _table(rows):
 def text():
     by_module = defaultdict(list)
     for op, rule in RULES.items():
-        by_module[inspect.getmodule(rule.function)].append((op, rule.function))
+        if rule.function.__module__.startswith("torch_tpu.lowering"):  # an importer's own op is no user's to call
+            by_module[inspect.getmodule(rule.function)].append((op, rule.function))
     parts = [_OPENING]
     for module in sorted(by_module, key=lambda module: module.__name__):
         title = module.__name__.rpartition(".")[2].replace("_", " ").capitalize()

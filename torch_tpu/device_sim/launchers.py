@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from torch_tpu.device_sim.codegen.isa import Isa
-from torch_tpu.device_sim.kernels import convert, elementwise, formula, lookup, reduce, rowwise
+from torch_tpu.device_sim.kernels import convert, elementwise, formula, lookup, reduce, rowwise, tflite
 from torch_tpu.device_sim.kernels.launch import Launcher
 from torch_tpu.device_sim.kernels.windowed import channelwise, matrix
 from torch_tpu.ir import ops
@@ -25,4 +25,7 @@ LAUNCHERS: dict[type[ops.Op], Callable[[Any, Isa], Launcher]] = {
     ops.Softmax: rowwise.softmax_launcher,
     ops.Norm: rowwise.norm_launcher,
     ops.Convert: convert.convert_launcher,
+    ops.StagedSum: tflite.staged_sum_launcher,
+    ops.TfliteSoftmax: tflite.softmax_launcher,
+    ops.Logistic: tflite.logistic_launcher,
 }

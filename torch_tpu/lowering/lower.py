@@ -42,6 +42,7 @@ _TYPES = {
     torch.int32: _INDEX,
     torch.int64: _INDEX,
 }
+_COPYING = (*MOVEMENT, aten.index_copy, aten.index_put)  # these need no calibration entry of their own
 _SPATIAL = ("convolution", "pool", "upsample")
 
 
@@ -110,7 +111,7 @@ def _noted(b: Builder, node: fx.Node, value: Value) -> Value:
     layer = layer_of(node)
     assert value.shape == shape_of(node), f"{layer}: lowered to {value.shape} in place of {shape_of(node)}"
     if value.tensor not in b.notes.origins or b.notes.origins[value.tensor].order is None:
-        b.notes.origins[value.tensor] = Origin(layer, value.order, op_of(node) not in MOVEMENT)
+        b.notes.origins[value.tensor] = Origin(layer, value.order, op_of(node) not in _COPYING)
     return replace(value, key=layer.key, channel_axis=channel_axis(node))
 
 

@@ -34,6 +34,8 @@ from torch_tpu.ir.ops.reductions import (
     RowWise,
     Softmax,
 )
+from torch_tpu.ir.ops.scatter import Scatter
+from torch_tpu.ir.ops.tflite import Logistic, StagedSum, TfliteSoftmax
 from torch_tpu.ir.ops.windows import Conv, Pool, Resample, Windowed
 
 __all__ = [
@@ -51,6 +53,7 @@ __all__ = [
     "Div",
     "Formula",
     "Gather",
+    "Logistic",
     "Lookup",
     "MatMul",
     "Movement",
@@ -65,10 +68,13 @@ __all__ = [
     "Reshape",
     "RowWise",
     "Rules",
+    "Scatter",
     "Select",
     "Softmax",
+    "StagedSum",
     "Step",
     "Strided",
+    "TfliteSoftmax",
     "WeightedSum",
     "Windowed",
     "log_entry",
