@@ -13,8 +13,10 @@ from torch_tpu.fx_passes.fuse_activations import fuse_activations
 from torch_tpu.fx_passes.fuse_masks import fuse_masks
 from torch_tpu.fx_passes.fuse_norms import fuse_norms
 from torch_tpu.fx_passes.fuse_pointwise import fuse_pointwise
+from torch_tpu.fx_passes.fuse_softmax import fuse_softmax
 from torch_tpu.fx_passes.keep_angles import keep_angles
 from torch_tpu.fx_passes.promote_integers import promote_integers
+from torch_tpu.fx_passes.resolve_writes import resolve_writes
 
 
 def simplify(traced: fx.Graph, for_integers: bool) -> fx.Graph:
@@ -23,8 +25,10 @@ def simplify(traced: fx.Graph, for_integers: bool) -> fx.Graph:
     for part in with_bodies(graph):
         fold_constants(part)
         promote_integers(part)
+        resolve_writes(part)
         find_linears(part)
-        fuse_norms(part)
+        fuse_norms(part, for_integers)
+        fuse_softmax(part)
         if for_integers:
             fuse_masks(part)
         fold_batch_norm(part)
