@@ -56,7 +56,7 @@ def replacing_files(
 
     A file may be replaced if it is as we left it, or if `is_ours(name, content, recorded)`, where `recorded` says that
     we wrote something else there. Any other stays if `keep` names it, and is otherwise refused. Files in `obsolete`
-    that the block did not write are removed.
+    are removed, if they may be replaced and the block did not write them.
     """
     root = make_folder(folder)
     with writing_to(folder), _locked(root):
@@ -88,7 +88,9 @@ def replacing_files(
 
         try:
             yield write
-            removed = [name for name in obsolete if name not in written and (root / name).is_file()]
+            removed = [
+                name for name in obsolete if name not in written and (root / name).is_file() and may_replace(name)
+            ]
             stage(RECORD, json.dumps({k: v for k, v in sorted(record.items()) if k not in removed}, indent=1).encode())
             _switch(root, changed + removed)
         finally:
