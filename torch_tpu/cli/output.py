@@ -10,6 +10,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple, TypeVar
 
+from torch_tpu.diagnostics.text_table import text_table
+
 T = TypeVar("T")
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _FIGURE = re.compile(r"[-+]?(\d[\d,.]*(e[-+]?\d+)?|inf|nan)( ?(%|dB|ms|[KMG]?i?B))?|")
@@ -38,23 +40,11 @@ def note(message: str) -> None:
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     """Figures align to the right."""
     cells = [[_cell(value) for value in row] for row in rows]
-    return _laid_out([header, *cells], [all(_FIGURE.fullmatch(row[i]) for row in cells) for i in range(len(header))])
+    return text_table([header, *cells], [all(_FIGURE.fullmatch(row[i]) for row in cells) for i in range(len(header))])
 
 
 def pairs(facts: Mapping[str, object]) -> str:
-    return _laid_out([(label, _cell(value)) for label, value in facts.items()], [False, False])
-
-
-def _laid_out(rows: Sequence[Sequence[str]], to_the_right: Sequence[bool]) -> str:
-    """No name is wrapped or cut, whatever the terminal's width."""
-    from rich.console import Console
-    from rich.table import Column, Table
-
-    grid = Table.grid(*(Column(justify="right" if right else "left") for right in to_the_right), padding=(0, 2))
-    for row in rows:
-        grid.add_row(*row)
-    lines = Console(width=sys.maxsize, markup=False, emoji=False, highlight=False).render_lines(grid, pad=False)
-    return "\n".join("".join(part.text for part in line).rstrip() for line in lines)
+    return text_table([(label, _cell(value)) for label, value in facts.items()], [False, False])
 
 
 def progress(items: Iterable[T], what: str, total: int) -> Iterator[T]:
