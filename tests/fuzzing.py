@@ -1,5 +1,6 @@
 """Holds one random model to eager in f32 and in integers, and the device's integers to the reference's."""
 
+import re
 import warnings
 from dataclasses import replace
 
@@ -19,7 +20,7 @@ from torch_tpu.ir.epilogue import ROUNDINGS
 from torch_tpu.tools.inspection import inspect_call
 
 # The refusals that a valid model may meet. Each names the layer and a remedy.
-REFUSALS = ("for its smallest tile", "inputs cancel", "one integer scale", "differ too much in size")
+REFUSALS = ("inputs cancel", "one integer scale", "differ too much in size")
 MOST_REFUSED = 0.02  # of all models. A compiler that refused every one would otherwise pass
 
 
@@ -41,7 +42,7 @@ def assert_few_refused(outcomes):
 
 
 def check_recipe(recipe, chosen, through_dynamo=True):
-    """Returns "passed", or the words of the refusal."""
+    """Returns "passed", or the words of the refusal. A target that is too small gets the memory that is asked for."""
     model, inputs = recipe.build()
     make = tpu if through_dynamo else without_dynamo
     with torch.no_grad(), warnings.catch_warnings(action="ignore"):
@@ -52,6 +53,10 @@ def check_recipe(recipe, chosen, through_dynamo=True):
             step = 2**-6 if chosen["scheme"] == "power_of_two" else 2**-7
             _check_run(recipe, model, inputs, compiled, step, step * (16 if chosen["precision"] == "w4a8" else 1))
         except TpuError as error:
+            if need := re.search(r"needs ([\d,]+) bytes of \w+ memory for its smallest tile", str(error)):
+                larger = chosen["target"].with_local_memory(int(need[1].replace(",", "")))
+                assert larger.local.size > chosen["target"].local.size, "the size that it asked for is not enough"
+                return check_recipe(recipe, {**chosen, "target": larger}, through_dynamo)
             if refusal := next((words for words in REFUSALS if words in str(error)), None):
                 return refusal
             raise
