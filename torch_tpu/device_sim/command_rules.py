@@ -103,11 +103,7 @@ class CommandRules:
         if not 0 <= command.op < len(e.ops):
             raise Broken("it serves one of the program's ops")
         if isinstance(command, Repeat):
-            scan = e.ops[command.op]
-            if rounds or not 0 <= command.length < len(e.commands) - index:
-                raise Broken("loops do not nest, and end inside the list")
-            if not isinstance(scan, Scan) or not 0 < command.rounds <= scan.steps:
-                raise Broken("a loop has at most a round for each step of its scan")
+            self._check_loop(index, command, rounds)
             return 0, 0
         if command.waits and not 0 <= min(command.waits) <= max(command.waits) < index:
             raise Broken("it waits only for earlier commands")
@@ -138,6 +134,19 @@ class CommandRules:
             if source.shape != (*positions.shape, *written.shape[1:]):
                 raise Broken("there is a slice for each position")
         return 0, 0
+
+    def _check_loop(self, index: int, loop: Repeat, enclosing_rounds: int) -> None:
+        e, count = self._executable, loop.count_at
+        if enclosing_rounds or not 0 <= loop.length < len(e.commands) - index:
+            raise Broken("loops do not nest, and end inside the list")
+        served = e.ops[loop.op]
+        steps = served.steps if isinstance(served, Scan) else 0
+        if not 0 < loop.rounds <= (1 if count else steps):
+            raise Broken("a loop has at most a round for each step of its scan, or a count and one round")
+        if count:
+            self._check_view(count, 0)
+            if (count.memory, count.shape, count.itemsize) != (DDR, (1,), 4) or count.offset < e.constant_bytes:
+                raise Broken("a loop's count is one I32 in the arena")
 
     def _check_view(self, view: View, rounds: int) -> None:
         memory, offset, shape, strides, itemsize, step = view

@@ -1,6 +1,7 @@
 """From an executable's commands to launches."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from torch_tpu.device_sim.codegen.isa import Isa
@@ -26,11 +27,13 @@ class Task(NamedTuple):
     region: int = 0  # if not 0, the record changes from call to call, and this region is where it is
 
 
-class Section(NamedTuple):
-    """Tasks that run `rounds` times."""
+@dataclass(frozen=True)
+class Section:
+    """Tasks that run `rounds` times, or as many fewer as an I32 says, whose region and offset are `count`."""
 
     rounds: int
     tasks: list[Task]
+    count: tuple[int, int] | None = None
 
 
 class Decoder:
@@ -41,15 +44,16 @@ class Decoder:
     def sections(self) -> Iterator[Section]:
         commands, index = self._executable.commands, 0
         while index < len(commands):
-            first = commands[index]
+            first, count = commands[index], None
             if isinstance(first, Repeat):
                 rounds, start, index = first.rounds, index + 1, index + 1 + first.length
+                count = first.count_at and self._addresses.locate(first.count_at)[:2]
             else:
                 loops = (i for i in range(index, len(commands)) if isinstance(commands[i], Repeat))
                 rounds, start, index = 1, index, next(loops, len(commands))
             tasks = [self._task(i, rounds) for i in range(start, index)]
             launches = with_lookahead([task.launch for task in tasks])
-            yield Section(rounds, [task._replace(launch=launch) for task, launch in zip(tasks, launches, strict=True)])
+            yield Section(rounds, [t._replace(launch=launch) for t, launch in zip(tasks, launches, strict=True)], count)
 
     def fill(self, access: Access, byte: int) -> Task:
         """A task that sets a range of bytes."""

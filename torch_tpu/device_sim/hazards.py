@@ -39,7 +39,7 @@ def check(executable: Executable) -> None:
     for index, command in enumerate(executable.commands):
         if index == loop_end:
             rounds = 0
-            trace.drain(1)
+            trace.end_loop()
         try:
             parameters = rules.check(index, command, rounds)
         except Broken as broken:
@@ -47,7 +47,6 @@ def check(executable: Executable) -> None:
         trace.add(command, parameters)
         if isinstance(command, Repeat):
             rounds, loop_end = command.rounds, index + 1 + command.length
-            trace.drain(rounds)
     trace.add_host(shadow.READ, executable.graph.outputs, executable.output_addresses)
     try:
         trace.replay()
@@ -92,11 +91,20 @@ class _Trace:
         self._accesses: list[tuple[int, ...]] = []
         self._patterns: dict[tuple[Shape, tuple[int, ...], int], tuple[int, int, int]] = {}
         self._offsets: list[np.ndarray] = []
+        self._doubtful: dict[View, None] | None = None  # what the present loop copies to, if it has a count
         self._offset_count = self._listed_runs = self._unrolled_runs = 0
 
     def drain(self, rounds: int) -> None:
         _limit(rounds, MAX_RUNS)
         self._blocks.append((self._listed_runs, rounds))
+
+    def end_loop(self) -> None:
+        """A loop with a count may not run, so nothing that it copied can pass for parameters afterwards."""
+        for view in self._doubtful or ():
+            self.drain(1)
+            self._touch(shadow.WRITE, view)
+        self._doubtful = None
+        self.drain(1)
 
     def add_host(self, mode: int, ports: Sequence[Port], addresses: Sequence[int]) -> None:
         self.drain(1)
@@ -107,8 +115,15 @@ class _Trace:
     def add(self, command: Command, parameters: Span) -> None:
         e = self._executable
         if isinstance(command, Repeat):
-            return self._finish_row(0, ())
+            if command.count_at:
+                self.drain(1)
+                self._touch(shadow.READ, command.count_at)
+                self._doubtful = {}
+            self._finish_row(0, ())
+            return self.drain(command.rounds)
         *read, written = views_of(command)
+        if self._doubtful is not None and isinstance(command, Dma):
+            self._doubtful[written] = None
         if isinstance(command, Compute):
             elementwise = isinstance(e.ops[command.op], ELEMENTWISE)
             for view in read:

@@ -2,6 +2,7 @@
 
 import collections
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -30,9 +31,11 @@ def with_poison(executable: Executable, decoder: Decoder, sections: Sequence[Sec
             for access in _without((memory, low, low + nbytes), spared + kept * (memory == DDR)):
                 yield decoder.fill(access, POISON)
 
-    for rounds, tasks in sections:
-        loop = tasks[0].command if rounds > 1 and tasks else None
-        yield Section(rounds, [t for task in tasks for t in (task, *fills(dying[task.command], task.command, loop))])
+    for section in sections:
+        tasks = section.tasks
+        loop = tasks[0].command if section.rounds > 1 and tasks else None
+        poisoning = [t for task in tasks for t in (task, *fills(dying[task.command], task.command, loop))]
+        yield replace(section, tasks=poisoning)
         if loop is not None:
             yield Section(1, list(fills([i for task in tasks for i in dying[task.command]], tasks[-1].command, None)))
 

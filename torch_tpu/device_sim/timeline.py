@@ -14,7 +14,8 @@ class Timeline:
     """Each array has one entry a command. Times are in cycles.
 
     A command in a `Repeat` has the times and bytes of its first round; it runs `rounds` times, `period` apart. The
-    `Repeat` itself takes no time. `stall` is how long the command's engine stood idle just before it.
+    `Repeat` itself takes no time. Of alternative loops, all but the last have no rounds. `stall` is how long the
+    command's engine stood idle just before it.
     """
 
     engine_names: tuple[str, ...]
@@ -49,13 +50,16 @@ def timeline(executable: Executable) -> Timeline:
     rows: list[tuple[int, int, int, int, int]] = []
     rounds, period = np.ones(len(commands), np.int64), np.zeros(len(commands), np.int64)
     loop_first = loop_last = -1
+    dearest = {command.op: index for index, command in enumerate(commands) if isinstance(command, Repeat)}
     for index, command in enumerate(commands):
         engine = cost.engine(command, target)
         if isinstance(command, Repeat):
             rows.append((engine, max(free), max(free), max(free) - free[engine], 0))
             free = [max(free)] * len(free)
             loop_first, loop_last = index + 1, index + command.length
-            rounds[loop_first : loop_last + 1] = command.rounds
+            rounds[loop_first : loop_last + 1] = (
+                0 if command.count_at and index < dearest[command.op] else command.rounds
+            )
             continue
         start = max([free[engine], *(rows[wait][2] for wait in command.waits)])
         end = start + cost.command_cycles(command, executable.ops, target)

@@ -85,6 +85,7 @@ class Repeat(NamedTuple):
 
     Every engine drains before the first round and after each, so no wait needs to cross into or out of the loop.
     `count_at` views one I32. If given, its value at the start, cut to [0, rounds], is the number of rounds.
+    Such loops that serve one op are alternatives, of which figures count the last.
     """
 
     rounds: int

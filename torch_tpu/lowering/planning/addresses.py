@@ -93,7 +93,7 @@ def _prefetch_starts(listing: Listing, clock: Clock) -> dict[Buffer, int]:
             now -= clock.cycles(action)
             for region in action.regions:
                 needed[region[0]] = now
-        elif action.regions:
+        elif action.kind not in (Kind.LOOP, Kind.LOOP_END):
             engine, target = clock.engine(action), action.regions[-1][0]
             deadline = needed.get(target, now) if action.kind is Kind.LOAD else latest[engine]
             needed[action.regions[0][0]] = latest[engine] = min(latest[engine], deadline) - clock.cycles(action)

@@ -19,10 +19,24 @@ from torch_tpu.ir.graph import Graph, Port, Scan
 from torch_tpu.ir.ops.scatter import Scatter
 from torch_tpu.ir.tensors import Tensor
 from torch_tpu.lowering.planning.regions import ANYWHERE, Buffer, Region, Room, dense, own_buffer
+from torch_tpu.lowering.planning.rewrites.attention import cut_to_filled
 from torch_tpu.lowering.planning.rewrites.ordering import chain_order
 from torch_tpu.lowering.planning.rewrites.sinking import PINNED_SHARE, sink_into_scans
 from torch_tpu.lowering.planning.rewrites.splitting import fit_ops
-from torch_tpu.lowering.planning.tasks import Copy, Job, Loop, LoopEnd, Pick, Put, Task, Work, loops_of, regions_of
+from torch_tpu.lowering.planning.tasks import (
+    UNTILED,
+    Choice,
+    Copy,
+    Job,
+    Loop,
+    LoopEnd,
+    Pick,
+    Put,
+    Task,
+    Work,
+    loops_of,
+    regions_of,
+)
 
 DDR_ALIGNMENT = 64
 
@@ -34,13 +48,14 @@ def build_job(graph: Graph, room: Room, keep_all: bool) -> Job:
 class _Builder:
     def __init__(self, graph: Graph, room: Room, keep_all: bool) -> None:
         self.graph, self.room, self.keep_all = graph, room, keep_all
-        self.outer = fit_ops(graph.ops if keep_all else sink_into_scans(graph, room), room)
+        results = [port.tensor for port in graph.outputs]
+        self.outer = fit_ops(graph.ops if keep_all else cut_to_filled(sink_into_scans(graph, room), results), room)
         self.bodies = {op: fit_ops(op.body.ops, room) for op in self.outer if isinstance(op, Scan)}
+        self.cases = {op: [fit_ops(case, room) for case in op.cases] for op in self.outer if isinstance(op, Choice)}
         self.updates = [_update(new) for _, _, new in graph.state_ports]
-        listed = (part for op in self.outer for part in (*self.bodies.get(op, ()), op))  # type: ignore[call-overload]
-        self.ops = (*listed, *self.updates)
+        self.ops = (*(part for op in self.outer for part in self._parts_of(op)), *self.updates)
         self.index = {op: index for index, op in enumerate(self.ops)}
-        self.works = {op: Work.of(op, i) for op, i in self.index.items() if not isinstance(op, ops.Movement | Scan)}
+        self.works = {op: Work.of(op, i) for op, i in self.index.items() if not isinstance(op, UNTILED)}
         self.image = Buffer("constants", 0, DDR)
         self.homes: dict[Tensor, Region] = {}
         self.constants: list[Constant] = []
@@ -58,7 +73,7 @@ class _Builder:
         states = [own_buffer(old.tensor, DDR) for _, old, _ in graph.state_ports]
         for update, old, state in zip(self.updates, graph.inputs[len(given) :], states, strict=True):
             self._arrive(update, old.tensor, state)  # an old value that is also returned has a home already
-        self._flatten(self.outer, graph, graph.inputs)
+        self._flatten(self.outer, graph.inputs, graph.outputs)
         self._update_states(states)
         inputs, kept = ([*map(self.homes.__getitem__, tensors), *states] for tensors in (given, lasting))
         return Job(
@@ -72,6 +87,11 @@ class _Builder:
             pinned=tuple(self.pinned),
             states=tuple(states),
         )
+
+    def _parts_of(self, op: ops.Op) -> list[ops.Op]:
+        if isinstance(op, Choice):
+            return [part for case in self.cases[op] for part in case]
+        return [*self.bodies[op], op] if isinstance(op, Scan) else [op]
 
     def _update_states(self, states: list[Region]) -> None:
         """Each as early as it can be, but after all that can fail, so that a failed run leaves it as it was."""
@@ -114,14 +134,16 @@ class _Builder:
             self.homes[tensor] = dense(self.image, tensor.shape, tensor.dtype.itemsize, self.image.nbytes)
             self.image.nbytes += -(-tensor.nbytes // DDR_ALIGNMENT) * DDR_ALIGNMENT
 
-    def _flatten(self, graph_ops: Sequence[ops.Op], graph: Graph, private: Sequence[Port]) -> None:
+    def _flatten(self, graph_ops: Sequence[ops.Op], private: Sequence[Port], outputs: Sequence[Port]) -> None:
         """`private` are the inputs whose bytes may be overwritten."""
         ordered = chain_order(graph_ops)
-        self._place_backwards(ordered, graph)
-        in_place = _scatters_in_place(ordered, private, graph.outputs)
+        self._place_backwards(ordered, outputs)
+        in_place = _scatters_in_place(ordered, private, outputs)
         for op in ordered:
             if isinstance(op, Scan):
                 self._scan(op)
+            elif isinstance(op, Choice):
+                self._choose(op)
             elif isinstance(op, ops.Concat):
                 for x, part in zip(op.inputs, _parts(op, self.homes[op.output]), strict=True):
                     self._copy(op, self.homes[x], part)
@@ -139,9 +161,9 @@ class _Builder:
                 self._home(op.output)
                 self.tasks.append(self.works[op])
 
-    def _place_backwards(self, ordered: list[ops.Op], graph: Graph) -> None:
+    def _place_backwards(self, ordered: list[ops.Op], outputs: Sequence[Port]) -> None:
         readers, awkward = Counter(x for op in ordered for x in op.inputs), _awkward_reshapes(ordered)
-        only_stored = {op.output for op in ordered if op in self.works} - {port.tensor for port in graph.outputs}
+        only_stored = {op.output for op in ordered if op in self.works} - {port.tensor for port in outputs}
 
         def place(x: Tensor, region: Region | None) -> None:
             if region and x not in self.homes and (region.suits_compute(x) or readers[x] == 1):
@@ -203,7 +225,7 @@ class _Builder:
         if self.room.local != DDR:
             self._pin_weights(op)
         self.tasks.append(Loop(self.index[op], op.steps))
-        self._flatten(self.bodies[op], body, body.inputs[:count])
+        self._flatten(self.bodies[op], body.inputs[:count], body.outputs)
         for port, y in zip(body.outputs[count:], op.outputs[count:], strict=True):
             self._copy(op, self.homes[port.tensor], _stepping(self._home(y), op.reverse))
         states = [self.homes[port.tensor] for port in body.inputs[:count]]
@@ -213,6 +235,16 @@ class _Builder:
         self.tasks.append(LoopEnd(self.index[op]))
         for state, y in zip(states, op.outputs, strict=False):
             self._arrive(op, y, state)
+
+    def _choose(self, op: Choice) -> None:
+        """Each case is a loop of one round or none."""
+        counts, served = self.homes[op.inputs[0]], self.index[self.cases[op][-1][-1]]
+        counts.buffer.deepest = DDR
+        self._home(op.output)
+        for number, case in enumerate(self.cases[op]):
+            self.tasks.append(Loop(served, 1, dense(counts.buffer, (1,), counts.itemsize, number * counts.itemsize)))
+            self._flatten(case, (), ())
+            self.tasks.append(LoopEnd(served))
 
     def _pin_weights(self, scan: Scan) -> None:
         """Loads parameters before the loop, smallest first, while every op of the body still has room to stream."""
@@ -253,11 +285,11 @@ def _update(new: Port) -> ops.Op:
 
 def _scatters_in_place(ordered: list[ops.Op], private: Sequence[Port], outputs: Sequence[Port]) -> set[ops.Op]:
     """Those whose base has bytes of its own that nothing reads later, directly or through a view."""
-    owners = {op.output for op in ordered if isinstance(op, Scatter) or not isinstance(op, ops.Movement | Scan)}
+    owners = {op.output for op in ordered if isinstance(op, Scatter) or not isinstance(op, UNTILED)}
     owners.update(port.tensor for port in private)
     owners.difference_update(port.tensor for port in outputs)
     for op in ordered:
-        if isinstance(op, ops.Movement | Scan):
+        if isinstance(op, UNTILED):
             owners.difference_update(op.inputs[isinstance(op, Scatter) :])
     last_readers = {x: op for op in ordered for x in op.inputs}
     scatters = (op for op in ordered if isinstance(op, Scatter))

@@ -11,7 +11,7 @@ from torch_tpu.ir.tensors import Shape, Tensor
 from torch_tpu.lowering.planning.estimate import Doubling
 from torch_tpu.lowering.planning.regions import Buffer, Region, Room, dense, dense_strides
 from torch_tpu.lowering.planning.schedule import Group, Schedule
-from torch_tpu.lowering.planning.tasks import Copy, Loop, LoopEnd, Pick, Put, Work
+from torch_tpu.lowering.planning.tasks import Copy, Loop, LoopEnd, Pick, Put, Work, regions_of
 from torch_tpu.lowering.planning.tiles import Grid, Tracks
 
 
@@ -27,7 +27,10 @@ class Kind(enum.Enum):
 
 
 class Action(NamedTuple):
-    """It writes the last of `regions`, and reads the others. `detail` is a tile's origin, or a loop's rounds."""
+    """It writes the last of `regions`, and reads the others, though a loop only reads its count.
+
+    `detail` is a tile's origin, or a loop's rounds.
+    """
 
     kind: Kind
     op: int
@@ -74,7 +77,7 @@ def emit(schedule: Schedule, room: Room, doubles_stages: bool) -> Listing:
                 Action(Kind.PICK if isinstance(stage, Pick) else Kind.PUT, stage.op, index, stage[1:])
             )
         elif isinstance(stage, Loop):
-            listing.actions.append(Action(Kind.LOOP, stage.op, index, (), (stage.rounds,)))
+            listing.actions.append(Action(Kind.LOOP, stage.op, index, tuple(regions_of(stage, {})), (stage.rounds,)))
         elif isinstance(stage, LoopEnd):
             listing.actions.append(Action(Kind.LOOP_END, stage.op, index))
     return listing

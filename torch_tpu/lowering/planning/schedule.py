@@ -70,5 +70,5 @@ class Schedule:
         def moved(region: Region) -> Region:
             return region._replace(buffer=elders[region.buffer]) if region.buffer in elders else region
 
-        stages = (type(s)(s.op, *map(moved, s[1:])) if isinstance(s, Transfer) else s for s in self.stages)
+        stages = (type(s)(*(moved(x) if isinstance(x, Region) else x for x in s)) for s in self.stages)  # type: ignore[arg-type]
         return replace(self, stages=tuple(stages), homes={x: moved(home) for x, home in self.homes.items()})

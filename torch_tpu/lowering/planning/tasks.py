@@ -11,12 +11,26 @@ import numpy as np
 from torch_tpu.ir import ops
 from torch_tpu.ir.commands import ELEMENTWISE
 from torch_tpu.ir.executable import Constant
+from torch_tpu.ir.graph import Scan
 from torch_tpu.ir.packing import ParameterLayout, parameter_layout
 from torch_tpu.ir.reach import WHOLE, Reach
 from torch_tpu.ir.tensors import DType, Tensor, TensorType
 from torch_tpu.lowering.planning.regions import Buffer, Region, Room
 
 _BYTES = TensorType.plain(DType.U8)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Choice(ops.Op):
+    """Lists of ops that each make its output. The first input has an I32 for each: 1 for the one to run, else 0.
+
+    It exists only while planning, and the dearest case is the last.
+    """
+
+    cases: tuple[tuple[ops.Op, ...], ...]
+
+
+UNTILED = ops.Movement | Scan | Choice  # ops that are no work for the compute engine
 
 
 class Operand(NamedTuple):
@@ -119,6 +133,7 @@ class Put(NamedTuple):
 class Loop(NamedTuple):
     op: int
     rounds: int
+    count_at: Region | None = None
 
 
 class LoopEnd(NamedTuple):
@@ -152,6 +167,8 @@ def regions_of(task: Task, homes: dict[Tensor, Region]) -> list[Region]:
     """What the task reads, and last what it writes."""
     if isinstance(task, Work):
         return [*(homes[x] for x, _ in task.operands), homes[task.output]]
+    if isinstance(task, Loop) and task.count_at:
+        return [task.count_at]
     return list(task[1:]) if isinstance(task, Transfer) else []
 
 

@@ -86,21 +86,22 @@ def encode(
     known: list[list[int]] = []  # for each command, the last of each engine that has surely finished when it has
     seen = [[-1] * engines for _ in range(engines)]  # the same for each engine's latest command
     free, traffic, rounds, opened = [0] * engines, 0, 1, 0
-    for kind, op, _, regions, detail in actions:
+    dearest = {action.op: action.stage for action in actions if action.kind is Kind.LOOP}
+    for kind, op, stage, regions, detail in actions:
         index = len(commands)
+        views = [View(memories.get(r[0], DDR), addresses[r[0]] + r[1], *r[2:]) for r in regions]
         if kind is Kind.LOOP or kind is Kind.LOOP_END:
             if kind is Kind.LOOP:
-                rounds, opened = detail[0], index
-                commands.append(Repeat(rounds, 0, op))
+                rounds, opened = detail[0] * (stage == dearest[op]), index
+                commands.append(loop := Repeat(detail[0], 0, op, *views))
                 finish.append(max(free))
                 known.append([index] * engines)
             else:
-                commands[opened] = Repeat(rounds, index - opened - 1, op)
+                commands[opened] = loop._replace(length=index - opened - 1)
             free = [finish[opened] + (max(free) - finish[opened]) * rounds] * engines
             seen = [[index - 1] * engines for _ in range(engines)]
             rounds = rounds if kind is Kind.LOOP else 1
             continue
-        views = [View(memories.get(r[0], DDR), addresses[r[0]] + r[1], *r[2:]) for r in regions]
         engine = engines - 1 if kind is Kind.COMPUTE or target.in_place else min(views[0].memory, views[-1].memory)
         records = [history.of.get(region[0]) or history.open(region[0]) for region in regions]
         needs = list(map(max, *(record[0] for record in records[:-1]), records[-1][1]))

@@ -3,14 +3,14 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
-from torch_tpu.ir.graph import Scan
-from torch_tpu.ir.ops import Movement, Op
+from torch_tpu.ir.ops import Op
 from torch_tpu.ir.tensors import Tensor
+from torch_tpu.lowering.planning.tasks import UNTILED
 
 
 def chain_order(ops: Sequence[Op]) -> list[Op]:
     """Each op may pull one producer down to itself: that of its largest input, unless the producer shrinks its data."""
-    arithmetic = [op for op in ops if not isinstance(op, Movement | Scan)]
+    arithmetic = [op for op in ops if not isinstance(op, UNTILED)]
     readers: dict[Tensor, set[Op]] = defaultdict(set)
     for op in ops:
         for x in op.inputs:

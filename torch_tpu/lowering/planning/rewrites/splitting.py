@@ -11,10 +11,10 @@ import numpy as np
 from torch_tpu.ir import ops
 from torch_tpu.ir.epilogue import Affine, Epilogue, Requant
 from torch_tpu.ir.errors import TpuError
-from torch_tpu.ir.graph import MAX_OPS, Scan
+from torch_tpu.ir.graph import MAX_OPS
 from torch_tpu.ir.tensors import BOOL, F32, DType, Shape, Tensor, TensorType
 from torch_tpu.lowering.planning.regions import Room
-from torch_tpu.lowering.planning.tasks import Work
+from torch_tpu.lowering.planning.tasks import UNTILED, Work
 
 GRAIN = 16  # a reduction is cut at multiples of this
 SHARE = 3  # a part's smallest tile aims at this fraction of local memory, which leaves room for double buffers
@@ -33,7 +33,7 @@ def layer(op: ops.Op) -> str:
 
 
 def fit_ops(graph_ops: Sequence[ops.Op], room: Room) -> list[ops.Op]:
-    """The ops, with any that does not fit replaced by its parts. Scans are left as they are."""
+    """The ops, with any that does not fit replaced by its parts. Scans and choices are left as they are."""
     fitted: list[ops.Op] = []
     for whole in graph_ops:
         for count, op in enumerate(_fit(whole, room, itertools.count())):
@@ -47,7 +47,7 @@ def fit_ops(graph_ops: Sequence[ops.Op], room: Room) -> list[ops.Op]:
 
 
 def _fit(op: ops.Op, room: Room, numbers: Iterator[int]) -> Iterator[ops.Op]:
-    if isinstance(op, ops.Movement | Scan):
+    if isinstance(op, UNTILED):
         yield op
         return
     work = Work.of(op)
