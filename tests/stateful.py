@@ -10,7 +10,7 @@ from torch_tpu.device_sim import reference
 from torch_tpu.device_sim.device import Device
 from torch_tpu.device_sim.states import StateStore
 from torch_tpu.ir.graph import State
-from torch_tpu.ir.ops.scatter import Scatter
+from torch_tpu.ir.ops import Scatter
 from torch_tpu.ir.tensors import DType, TensorType
 from torch_tpu.ir.verify import verify_graph
 

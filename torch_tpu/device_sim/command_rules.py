@@ -9,7 +9,6 @@ from torch_tpu.ir.errors import VerifyError
 from torch_tpu.ir.executable import Executable
 from torch_tpu.ir.formats.command_words import views_of
 from torch_tpu.ir.graph import Scan
-from torch_tpu.ir.ops.scatter import Scatter
 from torch_tpu.ir.packing import ParameterLayout, parameter_layout
 from torch_tpu.ir.target import MAX_MEMORY_BYTES
 from torch_tpu.ir.tensors import MAX_RANK, Shape, Span, Tensor
@@ -129,7 +128,7 @@ class CommandRules:
                 raise Broken("there is a row for each index")
         if isinstance(command, ScatterRows):
             source, positions = command.source, command.positions
-            if not isinstance(e.ops[command.op], Scatter) or len(positions.shape) != 1 or positions.itemsize != 4:
+            if not isinstance(e.ops[command.op], ops.Scatter) or len(positions.shape) != 1 or positions.itemsize != 4:
                 raise Broken("slices are scattered by a list of 32-bit positions")
             if source.shape != (*positions.shape, *written.shape[1:]):
                 raise Broken("there is a slice for each position")

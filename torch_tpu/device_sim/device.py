@@ -19,8 +19,7 @@ from torch_tpu.device_sim.ports import Transfer
 from torch_tpu.device_sim.table import Table
 from torch_tpu.ir.errors import TpuError
 from torch_tpu.ir.executable import Executable
-from torch_tpu.ir.ops import Gather
-from torch_tpu.ir.ops.scatter import Scatter
+from torch_tpu.ir.ops import Gather, Scatter
 
 _Loop = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)
 _CYCLES_BETWEEN_SIGNALS = 300_000_000  # Python sees Ctrl-C only when the calling thread comes back to it

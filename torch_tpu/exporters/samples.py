@@ -4,8 +4,7 @@ import numpy as np
 
 from torch_tpu.device_sim import reference
 from torch_tpu.ir.graph import Graph
-from torch_tpu.ir.ops import Gather
-from torch_tpu.ir.ops.scatter import Scatter
+from torch_tpu.ir.ops import Gather, Scatter
 from torch_tpu.ir.tensors import DType
 
 

@@ -7,8 +7,7 @@ from typing import NamedTuple
 from torch_tpu.ir.commands import DDR, Command, Compute, Dma, GatherRows, ScatterRows, Transfer, View
 from torch_tpu.ir.formats.command_words import views_of
 from torch_tpu.ir.graph import Graph, Scan
-from torch_tpu.ir.ops import Conv, Gather, MatMul, Norm, Op, Softmax, Strided
-from torch_tpu.ir.ops.scatter import Scatter
+from torch_tpu.ir.ops import Conv, Gather, MatMul, Norm, Op, Scatter, Softmax, Strided
 from torch_tpu.ir.packing import parameter_layout
 from torch_tpu.ir.target import Target
 from torch_tpu.ir.tensors import Shape, Tensor

@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from torch_tpu.device_sim.reference import scatter  # noqa: F401 (registers its op)
 from torch_tpu.device_sim.reference.arithmetic import Array, centred, compute, dequantise, finish, quantise
 from torch_tpu.ir import ops
 from torch_tpu.ir.graph import Graph, Port, Scan, State

@@ -1,7 +1,7 @@
 """Writing at run-time positions."""
 
 from torch_tpu.device_sim.reference.arithmetic import Array, compute
-from torch_tpu.ir.ops.scatter import Scatter
+from torch_tpu.ir.ops import Scatter
 
 
 @compute.register

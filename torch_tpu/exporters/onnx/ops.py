@@ -15,7 +15,6 @@ from torch_tpu.exporters.onnx.builder import Builder, Order, Value, is_wide, nat
 from torch_tpu.ir import ops
 from torch_tpu.ir.errors import TpuError
 from torch_tpu.ir.graph import Scan
-from torch_tpu.ir.ops.scatter import Scatter
 from torch_tpu.ir.ops.tflite import Logistic, StagedSum, TfliteSoftmax
 from torch_tpu.ir.tensors import Tensor
 
@@ -278,7 +277,7 @@ def _gather(op: ops.Gather, b: Builder) -> None:
 
 
 @_add.register
-def _scatter(op: Scatter, b: Builder) -> None:
+def _scatter(op: ops.Scatter, b: Builder) -> None:
     base, positions, update = op.inputs
     order = b.order_of(base, update)
     along = b.reshape(b.stored(positions, (0,)), [-1 if axis == op.axis else 1 for axis in order])

@@ -16,7 +16,6 @@ from torch_tpu.ir import ops
 from torch_tpu.ir.commands import DDR
 from torch_tpu.ir.executable import Constant
 from torch_tpu.ir.graph import Graph, Port, Scan
-from torch_tpu.ir.ops.scatter import Scatter
 from torch_tpu.ir.tensors import Tensor
 from torch_tpu.lowering.planning.regions import ANYWHERE, Buffer, Region, Room, dense, own_buffer
 from torch_tpu.lowering.planning.rewrites.attention import cut_to_filled
@@ -153,7 +152,7 @@ class _Builder:
                 self._reshape(op)
             elif isinstance(op, ops.Gather):
                 self._gather(op)
-            elif isinstance(op, Scatter):
+            elif isinstance(op, ops.Scatter):
                 self._scatter(op, op in in_place)
             else:
                 for (operand, _), x in zip(self.works[op].operands, op.inputs, strict=False):
@@ -207,7 +206,7 @@ class _Builder:
         self.tasks.append(Pick(self.index[op], table, indices, target))
         self._copy(op, target, home)
 
-    def _scatter(self, op: Scatter, in_place: bool) -> None:
+    def _scatter(self, op: ops.Scatter, in_place: bool) -> None:
         """As with a gather, the engine of DDR does it."""
         base, positions, update = (self.homes[x] for x in op.inputs)
         target = self.homes.setdefault(op.output, base if in_place else own_buffer(op.output))
@@ -285,14 +284,14 @@ def _update(new: Port) -> ops.Op:
 
 def _scatters_in_place(ordered: list[ops.Op], private: Sequence[Port], outputs: Sequence[Port]) -> set[ops.Op]:
     """Those whose base has bytes of its own that nothing reads later, directly or through a view."""
-    owners = {op.output for op in ordered if isinstance(op, Scatter) or not isinstance(op, UNTILED)}
+    owners = {op.output for op in ordered if isinstance(op, ops.Scatter) or not isinstance(op, UNTILED)}
     owners.update(port.tensor for port in private)
     owners.difference_update(port.tensor for port in outputs)
     for op in ordered:
         if isinstance(op, UNTILED):
-            owners.difference_update(op.inputs[isinstance(op, Scatter) :])
+            owners.difference_update(op.inputs[isinstance(op, ops.Scatter) :])
     last_readers = {x: op for op in ordered for x in op.inputs}
-    scatters = (op for op in ordered if isinstance(op, Scatter))
+    scatters = (op for op in ordered if isinstance(op, ops.Scatter))
     return {op for op in scatters if op.inputs[0] in owners and last_readers[op.inputs[0]] is op}
 
 

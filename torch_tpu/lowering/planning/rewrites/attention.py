@@ -14,7 +14,6 @@ import numpy as np
 from torch_tpu.ir import ops
 from torch_tpu.ir.commands import ELEMENTWISE
 from torch_tpu.ir.epilogue import Requant
-from torch_tpu.ir.ops.scatter import Scatter
 from torch_tpu.ir.tensors import BOOL, INDEX, DType, Shape, Tensor, TensorType
 from torch_tpu.lowering.planning.rewrites.shared_heads import share_heads
 from torch_tpu.lowering.planning.rewrites.wiring import Wiring
@@ -26,7 +25,7 @@ _CASE = TensorType.plain(DType.U8)
 
 
 def cut_to_filled(graph_ops: Sequence[ops.Op], outputs: Sequence[Tensor]) -> list[ops.Op]:
-    if not any(isinstance(op, Scatter) for op in graph_ops):
+    if not any(isinstance(op, ops.Scatter) for op in graph_ops):
         return list(graph_ops)
     shared = share_heads(Wiring(graph_ops, outputs))
     wiring, selectors = Wiring(shared, outputs), dict[Tensor, Tensor]()

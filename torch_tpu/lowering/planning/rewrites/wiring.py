@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Sequence
 
 from torch_tpu.ir import ops
-from torch_tpu.ir.ops.scatter import Scatter
 from torch_tpu.ir.tensors import Tensor
 
 
@@ -23,4 +22,4 @@ class Wiring:
         """Whether x is a scatter's result, perhaps through views."""
         while isinstance(op := self.producers.get(x), ops.Reshape | ops.Strided):
             x = op.inputs[0]
-        return isinstance(op, Scatter)
+        return isinstance(op, ops.Scatter)
