@@ -18,7 +18,7 @@ from torch_tpu.ir.tensors import DType
 
 def staged_sum_launcher(op: StagedSum, isa: Isa) -> Launcher:
     epilogue, dtypes = Epilogue(op), tuple(x.dtype for x in op.inputs)
-    words = [*(x.type.zero_point for x in op.inputs), *op.factors, *op.shifts, -1 if op.subtract else 1]
+    words = [*(x.type.zero_point for x in op.inputs), *op.factors, *op.shifts, op.lshift, -1 if op.subtract else 1]
 
     def launch(command: Compute) -> Launch:
         walk = elementwise_walk(command, fixed=epilogue.per_channel)
@@ -31,11 +31,11 @@ def staged_sum_launcher(op: StagedSum, isa: Isa) -> Launcher:
 def staged_sum(k: Builder, dtypes: tuple[DType, ...], form: Form, per_channel: bool, dense: bool) -> None:
     call = Call(k)
     ending, zero_points, factors, shifts = call.take(Ending), call.words(2), call.words(2), call.words(2)
-    (sign,) = call.words(1)
+    lshift, sign = call.words(2)
     walk = Walk(k, call, [dtype.itemsize if dense else None for dtype in (*dtypes, form.output)])
 
     def stage(spot: Spot, index: int) -> Value:
-        x = spot.load(index, dtypes[index], I32) - zero_points[index]
+        x = spot.load(index, dtypes[index], I32) - zero_points[index] << lshift
         first = shifts[index].min(31)
         scaled = _shift_up(x.to(I64) * factors[index].to(I32).to(I64), first).to(I32)
         rest = shifts[index] - first

@@ -10,7 +10,7 @@ from torch_tpu.ir.tflite.fixed_point import high_product, one_over_one_plus
 @compute.register
 def _staged_sum(op: StagedSum, a: Array, b: Array) -> Array:
     stages = zip((a, b), op.factors, op.shifts, strict=True)
-    a, b = (shift_round(x * factor, np.array(shift), "double") for x, factor, shift in stages)
+    a, b = (shift_round((x << op.lshift) * factor, np.array(shift), "double") for x, factor, shift in stages)
     return a - b if op.subtract else a + b
 
 

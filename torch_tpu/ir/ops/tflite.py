@@ -23,10 +23,11 @@ SIGMOID_KNOTS = _sigmoid_knots()
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class StagedSum(Op, kind="staged_sum"):
-    """TFLite's add. The term is the sum or difference of each input × factor / 2^shift, rounded as `double`."""
+    """TFLite's add. The term sums or subtracts each input × 2^lshift × factor / 2^shift, rounded as `double`."""
 
     factors: tuple[int, ...]
     shifts: tuple[int, ...]
+    lshift: int = 0
     subtract: bool = False
     arity = (2, 2)
 
@@ -36,7 +37,7 @@ class StagedSum(Op, kind="staged_sum"):
 
     def term_bounds(self) -> list[int | np.ndarray]:
         stages = zip(self.inputs, self.factors, self.shifts, strict=True)
-        return [sum((x.type.magnitude * factor >> shift) + 1 for x, factor, shift in stages)]
+        return [sum(((x.type.magnitude << self.lshift) * factor >> shift) + 1 for x, factor, shift in stages)]
 
     def rules(self) -> Rules:
         yield from super().rules()
@@ -44,6 +45,7 @@ class StagedSum(Op, kind="staged_sum"):
         yield len(self.factors) == len(self.shifts) == 2, "each input has a factor and a shift"
         yield all(0 <= factor < 2**31 for factor in self.factors), "factors have 31 bits"
         yield all(1 <= shift <= 62 for shift in self.shifts), "shifts are 1 to 62"
+        yield 0 <= self.lshift <= 20 and all(x.type.magnitude << self.lshift < 2**31 for x in self.inputs), "inputs fit"
         yield np.max(self.term_bounds()[0]) < 2**31, "the term fits 32 bits"
 
 

@@ -85,7 +85,8 @@ def staged_sum(op: ops.Op, subtract: bool, clamp: Clamp) -> StagedSum:
         inputs=op.inputs,
         outputs=op.outputs,
         factors=tuple(factors.tolist()),
-        shifts=tuple((rshifts - ADD_HEADROOM[a.dtype]).tolist()),
+        shifts=tuple(rshifts.tolist()),
+        lshift=ADD_HEADROOM[a.dtype],
         subtract=subtract,
     )
     return rescaled(staged, last, clamp)

@@ -75,34 +75,36 @@ def average_taps(size: int, kernel: int, stride: int) -> Taps:
     return Taps(indices.clip(0, size - 1), inside * (math.lcm(*counts.ravel().tolist()) // counts))
 
 
-def divided(count: int, kind: TensorType, origin: int, clamp: Clamp) -> Requant:
-    """The mean of `count` values, rounded half away from the stored value `origin`.
+def divided(count: int, x: TensorType, out: TensorType, origin: int, clamp: Clamp) -> Requant:
+    """From a sum of `count` values to their mean as it is stored, rounded half away from the stored value `origin`.
 
     The multiplier is a little too large, which moves a tie away from the origin and is too little to move the rest.
     """
-    rshift = min(29 + count.bit_length(), TOTAL_BITS - 2 - kind.dtype.itemsize * 8)
-    multiplier = (1 << rshift) // count + 1
-    return ending(
-        multiplier, (kind.zero_point - origin) * (count * multiplier - (1 << rshift)), rshift, "half_up", clamp
-    )
+    multiplier, rshift = _reciprocal(count, x)
+    offset = (x.zero_point - origin) * count * multiplier + (origin - out.zero_point << rshift)
+    return ending(multiplier, offset, rshift, "half_up", clamp)
 
 
-def divides_exactly(count: int, kind: TensorType) -> bool:
+def divides_exactly(count: int, x: TensorType) -> bool:
     """Whether the error of `divided` stays below the least distance between a mean and a tie."""
-    end = divided(count, kind, 0, (0, 0))
-    excess = int(end.multiplier[0, 0]) * count - (1 << int(end.rshift[0]))
-    return 2 * count * excess * 256**kind.dtype.itemsize < 1 << int(end.rshift[0])
+    multiplier, rshift = _reciprocal(count, x)
+    return 2 * count * (multiplier * count - (1 << rshift)) * 256**x.dtype.itemsize < 1 << rshift
 
 
-def weighted_mean(x: Tensor, out: Tensor, down: Taps, across: Taps, origin: int, clamp: Clamp) -> list[ops.Op]:
+def _reciprocal(count: int, x: TensorType) -> tuple[int, int]:
+    rshift = min(29 + count.bit_length(), TOTAL_BITS - 2 - 8 * x.dtype.itemsize)
+    return (1 << rshift) // count + 1, rshift
+
+
+def weighted_mean(x: Tensor, out: Tensor, down: Taps, across: Taps, end: Requant) -> list[ops.Op]:
     """Over the height and width of an image."""
     reach = x.type.magnitude * down.total
     exact = TensorType(DType.I32, float(nominal_scale(x.type)) / down.total, 0, -reach, reach)
     rows = Tensor(f"{out.name}.rows", (*out.shape[:2], *x.shape[2:]), exact)
-    ends = ending(1, 0, 0, "half_up", (-reach, reach)), divided(down.total * across.total, x.type, origin, clamp)
+    unrounded = ending(1, 0, 0, "half_up", (-reach, reach))
     return [
-        replace(_resample(1, down), inputs=(x,), outputs=(rows,), epilogue=ends[0]),
-        replace(_resample(2, across), inputs=(rows,), outputs=(out,), epilogue=ends[1]),
+        replace(_resample(1, down), inputs=(x,), outputs=(rows,), epilogue=unrounded),
+        replace(_resample(2, across), inputs=(rows,), outputs=(out,), epilogue=end),
     ]
 
 
