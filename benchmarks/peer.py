@@ -1,4 +1,4 @@
-"""The peer: ONNX Runtime's fastest static int8 that does not saturate on this CPU.
+"""The peers: ONNX Runtime's fastest static int8 that does not saturate on this CPU, and OpenVINO on the same files.
 
 There are three per-channel forms. Without VNNI, ONNX Runtime multiplies u8 by s8 with an instruction that clips each
 sum of two products to 16 bits, so that form gives wrong sums there. `reduce_range` avoids the clipping by using only 7
@@ -112,6 +112,23 @@ class Peer:
 
     def __call__(self, *args):
         return torch.from_numpy(self._session.run(None, _feed(args))[0])
+
+
+class OpenVino:
+    """As `Peer`. What the file leaves in float runs in f32, and shapes are fixed, which is OpenVINO's quickest."""
+
+    def __init__(self, path, args):
+        import openvino
+
+        core, threads = openvino.Core(), torch.get_num_threads()
+        model = core.read_model(path)
+        model.reshape({name: list(x.shape) for name, x in _feed(args).items()})
+        options = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": threads, "INFERENCE_PRECISION_HINT": "f32"}
+        options["ENABLE_CPU_PINNING"] = False  # or it would tie the calling thread, which the rivals use too, to a core
+        self._request = core.compile_model(model, "CPU", options).create_infer_request()
+
+    def __call__(self, *args):
+        return torch.from_numpy(self._request.infer(_feed(args), share_inputs=True)[0])
 
 
 def peers(model, batches, folder, forms=None):

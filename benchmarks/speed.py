@@ -1,4 +1,4 @@
-"""The time of `compiled(x)` against ONNX Runtime's int8 and eager f32, interleaved and on equal threads.
+"""The time of `compiled(x)` against OpenVINO's and ONNX Runtime's int8 and eager f32, in turns and on equal threads.
 
     python -m benchmarks.speed IMAGES SENTENCES [--only NAME ...] [--cache FOLDER] [--threads N]
 
@@ -12,10 +12,10 @@ import functools
 import tempfile
 import time
 from collections.abc import Callable
+from importlib.metadata import version
 from pathlib import Path
 from typing import NamedTuple
 
-import onnxruntime
 import torch
 
 import torch_tpu
@@ -117,11 +117,18 @@ def int8_rows(name, options):
     rivals |= {"ours": on_device(model, batches, folder / "table.json"), "eager": model}
     for size in case.sizes:
         args = [x[:size] for x in samples]
-        seconds = race(rivals, args, options)
-        best = min(forms, key=seconds.get)
-        ours, theirs, eager = (1e3 * seconds[key] for key in ("ours", best, "eager"))
-        times = f"{ours:.2f} | {theirs:.2f} ({best}) | {eager:.2f}"
-        yield f"| {name} | {size} | {times} | {ours / theirs:.2f} | {ours / eager:.2f} |"
+        vino = {f"openvino {form}": peer.OpenVino(folder / f"{form}.onnx", args) for form in _signed(forms)}
+        seconds = race(rivals | vino, args, options)
+        best = min(vino, key=seconds.get), min(forms, key=seconds.get)
+        ours, *others = (1e3 * seconds[key] for key in ("ours", *best, "eager"))
+        notes = (f" ({best[0].split()[1]})", f" ({best[1]})", "")
+        times = " | ".join(f"{time:.2f}{note}" for time, note in zip(others, notes, strict=True))
+        yield f"| {name} | {size} | {ours:.2f} | {times} | {' | '.join(f'{ours / time:.2f}' for time in others)} |"
+
+
+def _signed(forms):
+    """OpenVINO's integer kernels take signed weights."""
+    return [form for form in forms if peer.FORMS[form].largest_weight.dtype.kind == "i"]
 
 
 def float_row(options):
@@ -146,9 +153,9 @@ OTHERS = {"f32": float_row, "mlp": mlp_row}
 def report(options):
     clock = "one thread's CPU time" if options.cpu_time else f"wall time on {torch.get_num_threads()} threads"
     print(f"{cpu_name()}, path {native_paths()[0]}. Medians of {clock}, in ms.")
-    print(f"torch {torch.__version__}, ONNX Runtime {onnxruntime.__version__}\n")
-    print("| Model | Batch | Ours | ONNX Runtime int8 | Eager f32 | Ours / ONNX Runtime | Ours / eager |")
-    print("|---" * 7 + "|")
+    print(f"torch {torch.__version__}, OpenVINO {version('openvino')}, ONNX Runtime {version('onnxruntime')}\n")
+    print("| Model | Batch | Ours | OpenVINO | ONNX Runtime | Eager f32 | ÷ OpenVINO | ÷ ONNX Runtime | ÷ eager |")
+    print("|---" * 9 + "|")
     for name in options.only:
         for row in int8_rows(name, options) if name in MODELS else ["", OTHERS[name](options)]:
             print(row, flush=True)
