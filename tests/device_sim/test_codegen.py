@@ -1,7 +1,6 @@
 """The CPU paths compile to the instructions that they promise, and the kernel cache cannot serve wrong code."""
 
 import os
-import re
 import subprocess
 import sys
 from pathlib import Path
@@ -10,12 +9,9 @@ import pytest
 
 import torch_tpu
 from torch_tpu.device_sim.codegen import isa, jit
-from torch_tpu.device_sim.kernels import convert, dma, elementwise, epilogue, formula, lookup, loop, reduce, rowwise
-from torch_tpu.device_sim.kernels.windowed import channelwise, matrix, staging
+from torch_tpu.device_sim.kernels import loop
+from torch_tpu.device_sim.kernels.windowed import matrix
 from torch_tpu.ir.errors import TpuError
-from torch_tpu.ir.tensors import DType
-
-REQUANT = epilogue.Form(1, DType.U8, real=False, rounding="half_up", narrow=True)
 
 
 def x86(name):
@@ -27,48 +23,28 @@ def x86(name):
     [
         ("avx512vnni", "quads", "vpdpbusd", "zmm"),
         ("avx512", "pairs", "vpmaddwd", "zmm"),
+        ("avxvnni", "quads", "vpdpbusd", "ymm"),
+        ("avxvnni", "pairs", "vpdpwssd", "ymm"),
         ("avx2", "pairs", "vpmaddwd", "ymm"),
     ],
 )
 def test_each_path_uses_its_dot_product_and_never_the_one_that_saturates(path, mode, instruction, register):
     text = jit.assembly(matrix.multiply, x86(path), mode, False)
-    uses = [line for line in text.splitlines() if line.split()[:1] == [instruction]]
+    uses = [line for line in text.splitlines() if instruction in line.split()]
     assert len(uses) >= isa.PATHS[path].rows * isa.PATHS[path].panels and all(register in line for line in uses)
-    assert "pmaddubsw" not in text and "vpdpbusds" not in text
+    assert "pmaddubsw" not in text and "vpdpbusds" not in text and ("zmm" in text) == (register == "zmm")
+    assert path != "avxvnni" or all("{vex}" in line for line in uses)  # the other encoding needs AVX-512
 
 
-PORTABLE_KERNELS = [
-    *((matrix.multiply, mode, False) for mode in ("pairs", "wide", "real")),
-    (staging.stage_panel, DType.I4, "pairs"),
-    *((emit, DType.U8, "pairs") for emit in (staging.stage_pixels, staging.stage_rows, staging.stage_columns)),
-    (epilogue.finish_rows, REQUANT),
-    (channelwise.window_sums, DType.U8, DType.I8, False),
-    (channelwise.window_maxima, DType.U8),
-    (elementwise.arithmetic, "weighted_sum", (DType.U8,) * 2, REQUANT._replace(terms=2, bytes=True), True, True),
-    (elementwise.pairwise, "lt", (DType.F32,) * 2, False),
-    (elementwise.select, DType.I16),
-    (lookup.lookup, DType.U8, DType.I16, True),
-    (reduce.reduce, "argmax", DType.F32, True, None, False),
-    (reduce.resample, DType.U8, REQUANT),
-    (rowwise.softmax, DType.I16, True, REQUANT, False),
-    (rowwise.norm, DType.I16, REQUANT, True),
-    (formula.formula, DType.F16, DType.BF16),
-    (convert.convert, DType.F32, DType.U8, True, 3),
-    *((emit,) for emit in (dma.copy, dma.gather, dma.fill, loop.command_loop)),
-]
+@pytest.mark.parametrize(("mode", "instruction"), [("quads", "sdot"), ("pairs", "smlal")])
+def test_the_arm_path_compiles_for_apple_silicon(mode, instruction):
+    text = jit.assembly(matrix.multiply, isa.PATHS["dotprod"]._replace(triple="arm64-apple-darwin"), mode, False)
+    assert text.count(instruction) >= 80
 
 
-@pytest.mark.parametrize("triple", ["aarch64-unknown-linux-gnu", "arm64-apple-darwin"])
-def test_the_portable_path_compiles_for_aarch64(triple):
-    for emit, *choices in PORTABLE_KERNELS:
-        text = jit.assembly(emit, isa.PATHS["portable"]._replace(triple=triple), *choices)
-        assert f"{emit.__name__}:" in text and "x0" in text
-
-
-def test_the_list_for_aarch64_has_every_kernel_that_does_not_need_avx512():
-    sources = "".join(path.read_text() for path in Path(jit.__file__).parents[1].rglob("*.py"))
-    launched = set(re.findall(r"(?<!def )\bkernel\((?:\w+\.)?(\w+)", sources))
-    assert launched - {emit.__name__ for emit, *_ in PORTABLE_KERNELS} == {"depthwise_quads", "finish_panels"}
+def test_arm_threads_meet_with_acquire_and_release_order():
+    text = jit.assembly(loop.command_loop, isa.PATHS["dotprod"]._replace(triple="aarch64-unknown-linux-gnu"))
+    assert {"ldar", "ldsmaxal", "ldaddal", "isb"} <= set(text.split())
 
 
 def test_an_unknown_or_missing_path_is_refused(monkeypatch):

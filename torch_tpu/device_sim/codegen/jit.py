@@ -25,7 +25,7 @@ from torch_tpu.ir.files import write_atomically
 
 Emitter = Callable[..., None]
 
-_COMPILER = (llvmlite.__version__, llvm.llvm_version_info, llvm.get_process_triple())
+_COMPILER = (llvmlite.__version__, llvm.llvm_version_info)
 _DIGEST_BYTES = hashlib.sha256().digest_size
 
 _lock = threading.RLock()
@@ -65,13 +65,15 @@ def assembly(emit: Emitter, isa: Isa, *choices: Hashable) -> str:
 
 
 def _load(emit: Emitter, isa: Isa, choices: tuple[Hashable, ...]) -> tuple[int, Any]:
-    code = _object_code(emit, isa, choices)
+    code = object_code(emit, isa, choices)
     builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process().export_symbol(emit.__name__)
     library = builder.link(_linker(), os.urandom(12).hex())  # an interrupted link keeps its name taken
     return library[emit.__name__], library
 
 
-def _object_code(emit: Emitter, isa: Isa, choices: tuple[Hashable, ...]) -> bytes:
+def object_code(emit: Emitter, isa: Isa, choices: tuple[Hashable, ...]) -> bytes:
+    """A kernel's machine code, for any CPU that LLVM knows. It comes from the cache, or is put there."""
+    isa = isa._replace(triple=isa.triple or llvm.get_process_triple())
     cache = platformdirs.user_cache_path("torch_tpu") / "kernels"
     entry = cache / "index" / _VERSION / _digest(_RECIPE, emit.__module__, emit.__name__, isa, choices)
     if (known := _read(entry)) and (code := _read(cache / "objects" / known.decode())):

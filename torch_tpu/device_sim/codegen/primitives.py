@@ -6,15 +6,21 @@ import llvmlite.binding as llvm
 from llvmlite import ir
 
 from torch_tpu.device_sim.codegen.builder import Builder
-from torch_tpu.device_sim.codegen.values import I8, I16, I32, I64, LANES, Value, bits_of, joined, vector
+from torch_tpu.device_sim.codegen.values import I8, I16, I32, I64, LANES, Type, Value, bits_of, joined, vector
 
 
 def dot_pairs(k: Builder, total: Value, a: Value, b: Value) -> Value:
     """Adds to each 32-bit lane the products of its two signed halves in `a` and in `b`."""
     if not k.isa.register_bits:
         return total + (a << 16 >> 16) * (b << 16 >> 16) + (a >> 16) * (b >> 16)
+    if k.isa.register_bits == 128:  # as two widening multiply-adds
+        for lanes in (range(first, 2 * LANES, 2) for first in (0, 1)):
+            total = total + a.view(I16).pick(lanes).to(I32) * b.view(I16).pick(lanes).to(I32)
+        return total
     if k.isa.register_bits == 512:
         return total + k.call("llvm.x86.avx512.pmaddw.d.512", total.type, a.view(I16), b.view(I16))
+    if k.isa.quads:  # LLVM joins each product and its sum into one instruction of VNNI
+        return total + _by_register(k, "llvm.x86.avx2.pmadd.wd", I32, a.view(I16), b.view(I16))
     half, registers = vector(I32, LANES // 2), (range(LANES // 2), range(LANES // 2, LANES))
     products = [k.call("llvm.x86.avx2.pmadd.wd", half, a.pick(r).view(I16), b.pick(r).view(I16)) for r in registers]
     # Two products and then two sums keep more of the CPU's pipes busy than the order that LLVM would choose.
@@ -25,14 +31,37 @@ def dot_pairs(k: Builder, total: Value, a: Value, b: Value) -> Value:
     return low.pick(range(LANES), high)
 
 
-def dot_quads(k: Builder, total: Value, unsigned: Value, signed: Value) -> Value:
-    """Adds to each 32-bit lane the products of its four unsigned bytes and its four signed ones."""
+def spread_pair(k: Builder, address: Value) -> Value:
+    """The two 16-bit values at an address, in every 32-bit lane."""
+    if k.isa.register_bits == 128:  # so that LLVM sees each product's factor as one lane of a register
+        return k.load(address, vector(I16, 4)).pick([0, 1] * LANES).view(I32)
+    return k.load(address, I32).splat()
+
+
+def dot_quads(k: Builder, total: Value, x: Value, signed: Value) -> Value:
+    """Adds to each 32-bit lane the products of four bytes from `biased` and its four signed ones."""
     if not k.isa.register_bits:
         for shift in (0, 8, 16, 24):
-            total = total + (unsigned >> shift & 255) * (signed << 24 - shift >> 24)
+            byte = x << 24 - shift >> 24 if k.isa.quad_bias else x >> shift & 255
+            total = total + byte * (signed << 24 - shift >> 24)
         return total
+    if k.isa.register_bits == 128:
+        return _by_register(k, "llvm.aarch64.neon.sdot.v4i32.v16i8", I32, total, signed.view(I8), x.view(I8))
     element = I8 if llvm.llvm_version_info[0] >= 22 else I32  # the intrinsic's signature changed
-    return k.call("llvm.x86.avx512.vpdpbusd.512", total.type, total, unsigned.view(element), signed.view(element))
+    name = f"llvm.x86.avx512.vpdpbusd.{k.isa.register_bits}"  # AVX-VNNI goes by this name too
+    return _by_register(k, name, I32, total, x.view(element), signed.view(element))
+
+
+def biased(k: Builder, quads: Value) -> Value:
+    """32-bit lanes of four unsigned bytes, with the path's `quad_bias` taken off each byte."""
+    return quads ^ -0x7F7F7F80 if k.isa.quad_bias else quads
+
+
+def _by_register(k: Builder, intrinsic: str, element: Type, *operands: Value) -> Value:
+    """Calls an intrinsic on each register's worth of the operands, and joins the results."""
+    count = bits_of(operands[0].type) // k.isa.register_bits
+    kind = vector(element, k.isa.register_bits // bits_of(element))
+    return joined([k.call(intrinsic, kind, *parts) for parts in zip(*(x.split(count) for x in operands), strict=True)])
 
 
 # Interleaving two vectors of 16-bit values is quickest within each 128 bits, which gives lanes in this order.
@@ -108,5 +137,7 @@ def multiply_low(a: Value, b: Value) -> Value:
 
 def pause(k: Builder) -> None:
     """Tells the CPU that this is a spin loop."""
-    if k.isa.features:
+    if "neon" in k.isa.features:  # most Arm cores skip `yield`, and a spin must take time
+        k.call("llvm.aarch64.isb", ir.VoidType(), k.constant(15, I32))
+    elif k.isa.features:
         k.call("llvm.x86.sse2.pause", ir.VoidType())

@@ -1,7 +1,7 @@
 """Convolutions and matrix products: a register tile of some pixels by some panels, and the loops around it."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -9,7 +9,7 @@ import numpy as np
 from torch_tpu.device_sim.codegen.builder import WORD, Builder, Word
 from torch_tpu.device_sim.codegen.isa import Isa
 from torch_tpu.device_sim.codegen.jit import kernel
-from torch_tpu.device_sim.codegen.primitives import dot_pairs, dot_quads
+from torch_tpu.device_sim.codegen.primitives import biased, dot_pairs, dot_quads, spread_pair
 from torch_tpu.device_sim.codegen.values import F32, I32, I64, LANES, Value, Variable, bits_of, vector
 from torch_tpu.device_sim.kernels.epilogue import BATCH, Ending, Epilogue, finish_panels, finish_rows
 from torch_tpu.device_sim.kernels.launch import (
@@ -200,7 +200,8 @@ class _Multiplier:
         self.product, self.weights_record = call.take(Product), call.address
         self.depth, self.ending_record = call.take(Weights).depth, call.address
         self.ending, self.windows = call.take(Ending), Windows(k, call)
-        self.accumulator = vector(F32 if mode == "real" else I64 if mode == "wide" else I32)
+        self.element = F32 if mode == "real" else I32
+        self.accumulator = vector(I64 if mode == "wide" else self.element)
         self.sum_bytes = 8 * LANES if flushes else bits_of(self.accumulator) // 8
         self.rows, self.panels = (k.isa.rows // 3, 1) if mode == "wide" else (k.isa.rows, k.isa.panels)
         self.sums = k.stack(self.panels * _BLOCK_PIXELS * self.sum_bytes)
@@ -287,11 +288,12 @@ class _Multiplier:
                     k.invoke(product.finish, sums, targets, rows, column, lanes, section, self.ending_record)
 
     def _initial_sums(self, weights: Sequence[Value]) -> list[Value]:
-        """Zero, or for quads minus the zero point times each lane's weights."""
+        """Zero, or for quads minus the biased zero point times each lane's weights."""
         k, totals = self.k, [self.k.variable(0, self.accumulator) for _ in weights]
         if self.mode == "quads":
-            zero_points = self.windows.jobs.padding.to(I32).splat()
-            for step in k.range(self.product.zero_point.equals(0).select(k.constant(0), (self.depth + 3) // 4)):
+            zero_points = biased(k, self.windows.jobs.padding.to(I32)).splat()
+            is_zero = self.product.zero_point.equals(k.isa.quad_bias)
+            for step in k.range(is_zero.select(k.constant(0), (self.depth + 3) // 4)):
                 for total, panel in zip(totals, weights, strict=True):
                     total.set(dot_quads(k, total, zero_points, k.load(panel + step * STEP_BYTES, vector(I32))))
         return [0 - total for total in totals]
@@ -323,18 +325,38 @@ class _Multiplier:
     def _steps(
         self, totals: list[list[Variable]], pixels: list[Value], panels: list[Value], start: Value, stop: Value
     ) -> None:
-        k, element = self.k, F32 if self.mode == "real" else I32
+        k, run = self.k, self.k.isa.run if self.mode == "quads" else 1
         unrolled = 2 if self.mode == "pairs" else 1
         pace = (self.ahead < self.ahead_end).select(self.pace * unrolled, 0)
-        for first in k.nonempty_range(start, stop, 4 * unrolled):
-            k.prefetch(self.ahead.get())
-            self.ahead.set(self.ahead + pace)
+        whole = stop - (stop - start) % (4 * run)
+        for first in k.range(start, whole, 4 * run) if run > 1 else ():
+            self._advance(pace * run)
+            runs = [biased(k, k.load(pixel + first, vector(I32, run))) for pixel in pixels]
+            for step in range(run):
+                self._products(totals, (x.pick([step] * LANES) for x in runs), panels, first + 4 * step)
+        for first in k.range(whole, stop, 4) if run > 1 else k.nonempty_range(start, stop, 4 * unrolled):
+            self._advance(pace)
             for offset in (first + 4 * step for step in range(unrolled)):
-                columns = [k.load(panel + offset * LANES, vector(element)) for panel in panels]
-                for pixel, row in zip(pixels, totals, strict=True):
-                    x = k.load(pixel + offset, element).splat()
-                    for total, column in zip(row, columns, strict=True):
-                        total.set(self._step(total, x, column))
+                self._products(totals, (self._spread(pixel + offset) for pixel in pixels), panels, offset)
+
+    def _advance(self, pace: Value) -> None:
+        self.k.prefetch(self.ahead.get())
+        self.ahead.set(self.ahead + pace)
+
+    def _spread(self, address: Value) -> Value:
+        """A pixel's bytes for one step, in every lane."""
+        if self.mode == "pairs":
+            return spread_pair(self.k, address)
+        x = self.k.load(address, self.element)
+        return (biased(self.k, x) if self.mode == "quads" else x).splat()
+
+    def _products(
+        self, totals: list[list[Variable]], inputs: Iterable[Value], panels: list[Value], offset: Value
+    ) -> None:
+        columns = [self.k.load(panel + offset * LANES, vector(self.element)) for panel in panels]
+        for x, row in zip(inputs, totals, strict=True):
+            for total, column in zip(row, columns, strict=True):
+                total.set(self._step(total, x, column))
 
     def _step(self, total: Value, x: Value, column: Value) -> Value:
         if self.mode == "real":
