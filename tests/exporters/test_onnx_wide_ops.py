@@ -32,7 +32,13 @@ def table(kind, spacing, bits):
 
 
 def staged_sum(maker, x):
-    fields = {"factors": (2**30, 1500000000), "shifts": (11, 12), "subtract": True, "epilogue": shifted(U8, 20)}
+    fields = {
+        "factors": (2**30, 1500000000),
+        "shifts": (31, 32),
+        "lshift": 20,
+        "subtract": True,
+        "epilogue": shifted(U8, 20),
+    }
     return maker.emit(StagedSum, (x, maker.constant((1, 40))), maker.tensor(SHAPE, U8), **fields)
 
 

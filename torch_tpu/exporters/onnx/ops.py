@@ -192,7 +192,8 @@ def _formula(op: ops.Formula, b: Builder) -> None:
 @_add.register
 def _staged_sum(op: StagedSum, b: Builder) -> None:
     (x, y), units, order, _ = _operands(op, b)
-    first, second = (factor / 2**shift / unit for factor, shift, unit in zip(op.factors, op.shifts, units, strict=True))
+    stages = zip(op.factors, op.shifts, units, strict=True)
+    first, second = (factor * 2.0 ** (op.lshift - shift) / unit for factor, shift, unit in stages)
     scaled = b.node("Mul", x, np.float32(first)), b.node("Mul", y, np.float32(second))
     b.finish(op, [_filled(b, op, b.node("Sub" if op.subtract else "Add", *scaled), order)], [1], order)
 
