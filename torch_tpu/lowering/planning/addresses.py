@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from torch_tpu.ir.commands import DDR
 from torch_tpu.ir.target import Target
-from torch_tpu.lowering.planning.allocation import QUICK_STEPS, Block, Occupancy, allocate, peak
+from torch_tpu.lowering.planning.allocation import QUICK_STEPS, Block, Occupancy, allocate, height, peak
 from torch_tpu.lowering.planning.bufferise import DDR_ALIGNMENT
 from torch_tpu.lowering.planning.emission import Action, Kind, Listing
 from torch_tpu.lowering.planning.middle_memory import Middle
@@ -70,7 +70,29 @@ def assign_addresses(job: Job, listing: Listing, given: dict[Buffer, int], targe
                 wishes = [min(needed_from.get(buffer, lives[buffer][0]), lives[buffer][0]) for buffer in buffers]
                 _move_for_prefetch(blocks, offsets, wishes, space)
         addresses.update(zip(buffers, offsets, strict=True))
+    for memory in range(DDR + 1, room.local):
+        _close_holes(addresses, [buffer for buffer in lives if listing.memory(buffer) == memory], room)
     return Addresses(addresses, lives, lower_bound, overflow)
+
+
+def packed_tightly(addresses: Addresses, listing: Listing, room: Room) -> Addresses:
+    """With each inner memory as low as it will go, though loads then have no room to start early."""
+    packed = dict(addresses.of)
+    for memory in range(DDR + 1, room.local + 1):
+        buffers = [buffer for buffer in addresses.lives if listing.memory(buffer) == memory]
+        blocks = [Block(*addresses.lives[buffer], room.aligned(buffer.nbytes)) for buffer in buffers]  # type: ignore[call-arg]
+        tries = [packed[buffer] for buffer in buffers], allocate(blocks, steps=QUICK_STEPS)
+        packed.update(zip(buffers, min(tries, key=lambda offsets: height(blocks, offsets)), strict=True))
+    return addresses._replace(of=packed)
+
+
+def _close_holes(addresses: dict[Buffer, int], buffers: list[Buffer], room: Room) -> None:
+    """A middle memory is filled from both ends, above a reserve for tiles. This removes what nothing ever used."""
+    top = removed = 0
+    for buffer in sorted(buffers, key=addresses.__getitem__):
+        removed += max(addresses[buffer] - top, 0)
+        top = max(top, addresses[buffer] + room.aligned(buffer.nbytes))
+        addresses[buffer] -= removed
 
 
 def _prefetch_starts(listing: Listing, clock: Clock) -> dict[Buffer, int]:

@@ -40,9 +40,14 @@ class _Path(NamedTuple):
 
 
 class Search:
-    """`withheld[i]` bytes of local memory are slack for the allocator at task i, while tensors stay local."""
+    """`withheld[i]` bytes of local memory are slack for the allocator at task i, while tensors stay local.
 
-    def __init__(self, job: Job, target: Target, objective: str, longest: int = MAX_GROUP) -> None:
+    The arena is all that lies in the memories up to `arena_depth`.
+    """
+
+    def __init__(
+        self, job: Job, target: Target, objective: str, longest: int = MAX_GROUP, arena_depth: int = DDR
+    ) -> None:
         self._job, self._least_memory, self._prices = job, objective == "memory", Prices(target, objective)
         self._room = room = self._prices.room
         self.withheld = [0] * len(job.tasks)
@@ -52,7 +57,7 @@ class Search:
         self._lives = task_lives(job)
         self._moves = moves = Moves(job, self._prices, self._lives, longest)
         self._size = {buffer: room.aligned(buffer.nbytes) for buffer in self._lives}
-        self._in_arena = {buffer: buffer.nbytes * (moves.memory(buffer) == DDR) for buffer in self._lives}
+        self._in_arena = {buffer: buffer.nbytes * (moves.memory(buffer) <= arena_depth) for buffer in self._lives}
         self._movable = {
             buffer
             for buffer, size in self._size.items()

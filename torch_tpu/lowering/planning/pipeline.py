@@ -9,7 +9,7 @@ from torch_tpu.ir.errors import TpuError, suggestion
 from torch_tpu.ir.executable import OBJECTIVES, Executable, LayerGroup, Placement, Stats
 from torch_tpu.ir.graph import Graph
 from torch_tpu.ir.target import Target
-from torch_tpu.lowering.planning.addresses import Addresses, assign_addresses, find_lives
+from torch_tpu.lowering.planning.addresses import Addresses, assign_addresses, find_lives, packed_tightly
 from torch_tpu.lowering.planning.bufferise import build_job
 from torch_tpu.lowering.planning.emission import Action, Kind, Listing, emit
 from torch_tpu.lowering.planning.grouping import Search
@@ -23,6 +23,8 @@ from torch_tpu.lowering.planning.timing import Clock
 from torch_tpu.lowering.planning.waits import encode, sink_stores
 
 ATTEMPTS = 5  # at packing local memory, before no tensor stays there between groups
+MOST_GROWTH = 8  # in commands, which take flash and time, for the sake of RAM
+LEAST_GAIN = 0.05  # of the RAM, for which half the local memory is worth its cycles
 _MEASURES = {"cycles": attrgetter("cycles"), "traffic": attrgetter("ddr_bytes"), "memory": attrgetter("arena_bytes")}
 
 _Fit = tuple[Schedule, Listing, Addresses]
@@ -47,7 +49,37 @@ def plan(graph: Graph, target: Target, *, objective: str = "cycles", keep_all: b
     best = min(plans, key=lambda e: (max(e.memory_bytes[DDR], ddr), _MEASURES[objective](e.stats), e.stats.cycles))
     if best.memory_bytes[DDR] > ddr:
         raise _ddr_error(best)
-    return best
+    return _in_least_ram(best) if objective == "memory" and len(target.memories) > 2 else best
+
+
+def _in_least_ram(start: Executable) -> Executable:
+    """Where a middle memory takes the activations, the arena says little. This lowers the sum of all the memories."""
+    graph, best, smaller = start.graph, start, start.target
+    while True:
+        room = Room.of(smaller)
+        try:
+            job = build_job(graph, room, start.keep_all)
+            schedule, listing, addresses = _fit(
+                job, Search(job, smaller, "memory", arena_depth=room.local - 1), smaller
+            )
+        except (TooSmall, TpuError):
+            return best
+        fit = schedule, listing, packed_tightly(addresses, listing, room)
+        tried = _plan(graph, job, fit, start.target, "memory", start.keep_all)
+        if (
+            tried.stats.commands > MOST_GROWTH * start.stats.commands
+            or tried.memory_bytes[DDR] > start.memory_bytes[DDR]
+        ):
+            return best
+        if _all_ram(tried) <= (1 - LEAST_GAIN) * _all_ram(best):
+            best = tried
+        elif smaller is not start.target:
+            return best
+        smaller = smaller.with_local_memory(max(min(tried.memory_bytes[-1], room.capacity) // 2, 1))
+
+
+def _all_ram(executable: Executable) -> int:
+    return sum(executable.memory_bytes) - executable.constant_bytes
 
 
 def plan_by_layer(graph: Graph, target: Target) -> Executable:
