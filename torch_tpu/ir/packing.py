@@ -107,9 +107,9 @@ def pack_parameters(op: Op) -> np.ndarray:
     if isinstance(op, Conv):
         return _pack_conv(op)
     if isinstance(op, Lookup):
-        return _sections(op.table[None]).ravel()
+        return sections(op.table[None]).ravel()
     if isinstance(op, Resample):
-        return _sections(op.indices, *([] if op.weights is None else [op.weights])).ravel()
+        return sections(op.indices, *([] if op.weights is None else [op.weights])).ravel()
     if op.epilogue is not None and op.epilogue.channels > 1:
         return pack_epilogue(op.epilogue, op.epilogue.channels, op.epilogue.channels, PANEL).ravel()
     return np.zeros(0, np.uint8)
@@ -121,7 +121,7 @@ def pack_epilogue(epilogue: Epilogue, channels: int, width: int, lanes: int) -> 
         vectors = [epilogue.offset, *epilogue.multiplier, epilogue.rshift.astype(np.int8)]
     else:
         vectors = [epilogue.shift, *epilogue.scale]
-    return _sections(*(_by_panel(np.broadcast_to(vector, channels), width, lanes) for vector in vectors))
+    return sections(*(by_panel(np.broadcast_to(vector, channels), width, lanes) for vector in vectors))
 
 
 def pack_constant(content: Op | Tensor) -> np.ndarray:
@@ -147,14 +147,14 @@ def _pack_conv(op: Conv) -> np.ndarray:
     if op.depth % panel.run:
         weights = np.pad(weights, ((0, 0), (0, -op.depth % panel.run)))
     runs = np.ascontiguousarray(weights).view(f"u{panel.run * weights.itemsize}")  # a run moves as one element
-    packed = np.ascontiguousarray(_by_panel(runs, panel.width, panel.lanes).swapaxes(1, 2))
+    packed = np.ascontiguousarray(by_panel(runs, panel.width, panel.lanes).swapaxes(1, 2))
     if op.weight.dtype is DType.I4:
         pairs = packed.reshape(len(packed), -1).view(np.uint16)
         packed = (pairs & 0x0F | pairs >> 4 & 0xF0).astype(np.uint8)
-    return _sections(pack_epilogue(op.epilogue, channels, panel.width, panel.lanes), packed).ravel()
+    return sections(pack_epilogue(op.epilogue, channels, panel.width, panel.lanes), packed).ravel()
 
 
-def _by_panel(values: np.ndarray, width: int, lanes: int) -> np.ndarray:
+def by_panel(values: np.ndarray, width: int, lanes: int) -> np.ndarray:
     """From [channels, ...] to [panels, lanes, ...]."""
     sets = values.reshape(-1, width, *values.shape[1:])
     if width % lanes:
@@ -162,7 +162,7 @@ def _by_panel(values: np.ndarray, width: int, lanes: int) -> np.ndarray:
     return sets.reshape(-1, lanes, *values.shape[1:])
 
 
-def _sections(*arrays: np.ndarray) -> np.ndarray:
+def sections(*arrays: np.ndarray) -> np.ndarray:
     """Row i holds the bytes of entry i of each array, and then the filling."""
     rows = [np.ascontiguousarray(array).reshape(len(array), -1).view(np.uint8) for array in arrays]
     filling = -sum(row.shape[1] for row in rows) % _ALIGNMENT
