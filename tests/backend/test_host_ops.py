@@ -41,12 +41,11 @@ def said(run):
 
 
 HOST_OPS = {
-    "sort is not supported": lambda y: y.sort(1).values,
-    "cumsum is not supported": lambda y: y.cumsum(1),
-    "fft_r2c": lambda y: torch.fft.fft(y).real,
+    "cummax is not supported": lambda y: y.cummax(1).values,
+    "logcumsumexp is not supported": lambda y: y.logcumsumexp(1),
     "halve is not supported": halve,
     "return_indices": lambda y: y + F.max_pool1d(y, 1, return_indices=True)[1],
-    "rounding_mode='floor'": lambda y: y + torch.div(y * 0 + 1, y.abs() + 9, rounding_mode="floor"),
+    "atan2": lambda y: torch.atan2(y, y.exp()),
     "float64": lambda y: (y.double() * 2).float(),
 }
 
@@ -66,7 +65,7 @@ def test_an_op_runs_on_the_host_between_two_programs(reason):
 def test_a_view_that_crosses_a_host_op_keeps_its_calibration():
     def forward(m, x):
         turned = m.left(x).transpose(0, 1)
-        return m.right(x).sort().values @ turned
+        return m.right(x).cummax(-1).values @ turned
 
     model, x = Model(forward, left=nn.Linear(4, 4), right=nn.Linear(4, 4)), torch.randn(5, 4)
     assert_near(calibrated(model, x)(x), model(x), 0.05)
@@ -74,32 +73,34 @@ def test_a_view_that_crosses_a_host_op_keeps_its_calibration():
 
 def test_a_tensor_that_two_programs_read_along_different_axes():
     def forward(m, x):
-        late = m.conv(x).cumsum(1)
-        return F.linear(x, m.linear.weight) + late, m.linear(x + late * 0).cumsum(1) @ x.mT
+        late = m.conv(x).logcumsumexp(1)
+        return F.linear(x, m.linear.weight) + late, m.linear(x + late * 0).logcumsumexp(1) @ x.mT
 
     model, x = Model(forward, conv=nn.Conv1d(4, 4, 1), linear=nn.Linear(6, 6)), torch.randn(8, 4, 6)
     assert_near(calibrated(model, x)(x), model(x), 0.05)
 
 
 def test_there_is_one_warning_for_all_host_ops_calls_and_shapes():
-    compiled = tpu(between_layers(lambda y: y.cumsum(1).sort(1).values))
+    compiled = tpu(between_layers(lambda y: y.logcumsumexp(1).cummax(1).values))
     (message,) = said(lambda: [compiled(torch.randn(batch, 8)) for batch in (2, 2, 3, 4)])
-    assert re.search(r"cumsum .*test_host_ops\.py:\d+.* sort .*test_host_ops\.py:\d+", message)
+    assert re.search(r"logcumsumexp .*test_host_ops\.py:\d+.* cummax .*test_host_ops\.py:\d+", message)
 
 
 def test_the_warning_points_at_the_users_call():
-    with pytest.warns(UserWarning, match="cumsum") as caught:
-        tpu(between_layers(lambda y: y.cumsum(1)))(torch.randn(2, 8))
+    with pytest.warns(UserWarning, match="logcumsumexp") as caught:
+        tpu(between_layers(lambda y: y.logcumsumexp(1)))(torch.randn(2, 8))
     assert caught[0].filename == __file__
 
 
 def test_a_strict_model_refuses_before_it_changes_anything():
-    compiled, x = tpu(Model(lambda m, x: x.relu_().cumsum(0)), fallback="error"), -torch.ones(3)
+    compiled, x = tpu(Model(lambda m, x: x.relu_().logcumsumexp(0)), fallback="error"), -torch.ones(3)
     for _ in range(2):
-        with pytest.raises(TpuError, match=r'(?s)cumsum is not supported \(test_host_ops\.py:\d+\).*fallback="warn"'):
+        with pytest.raises(
+            TpuError, match=r'(?s)logcumsumexp is not supported \(test_host_ops\.py:\d+\).*fallback="warn"'
+        ):
             compiled(x)
     assert (x == -1).all()
-    assert [op.name for op in torch_tpu.explain(compiled, x).host_ops] == ["cumsum"]
+    assert [op.name for op in torch_tpu.explain(compiled, x).host_ops] == ["logcumsumexp"]
 
 
 def _loop_with_break(y):
@@ -160,7 +161,7 @@ def test_a_model_that_only_passes_its_input_on_is_not_reported():
     assert tpu(nn.Identity().eval(), fallback="error")(x) is x
 
 
-@pytest.mark.parametrize("stage", ["fold_batch_norm", "lower", "quantise", "plan"])
+@pytest.mark.parametrize("stage", ["simplify", "lower", "quantise", "plan"])
 def test_a_fault_in_the_compiler_is_never_turned_into_eager(stage, monkeypatch):
     monkeypatch.setattr(pipeline, stage, lambda *_, **__: 1 / 0)
     compiled = tpu(nn.Linear(4, 4).eval())
@@ -208,13 +209,13 @@ def test_boxes_and_scores_in_one_output_each_keep_their_accuracy():
 
 def _detect(m, x):
     scores = m.head(m.stem(x).relu())
-    return {"best": scores.flatten(1).topk(3).values}
+    return {"best": scores.flatten(1).cummax(1).values}
 
 
 def test_export_refuses_a_host_op_by_name_and_cuts_before_it(tmp_path):
     model, x = Model(_detect, stem=nn.Conv2d(3, 4, 3), head=nn.Conv2d(4, 2, 1)), torch.randn(1, 3, 6, 6)
     compiled = calibrated(model, x)
-    with pytest.raises(TpuError, match=r"(?s)topk is not supported \(test_host_ops\.py:\d+\).*cut_at"):
+    with pytest.raises(TpuError, match=r"(?s)cummax is not supported \(test_host_ops\.py:\d+\).*cut_at"):
         torch_tpu.export(compiled, x)
     torch_tpu.export(compiled, x, cut_at=["relu", "head"]).save(tmp_path / "cut.tpu")
     got = torch_tpu.load(tmp_path / "cut.tpu")(x)

@@ -17,7 +17,7 @@ class Net(nn.Module):
 
 class Sorts(Net):
     def forward(self, x):
-        return torch.linalg.inv(self.stem(x).sort(1).values + 9 * torch.eye(6))
+        return torch.linalg.inv(self.stem(x).cummax(1).values + 9 * torch.eye(6))
 
 
 class Branches(Net):

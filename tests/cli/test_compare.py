@@ -87,7 +87,9 @@ def test_a_device_that_leaves_its_specification(cli, monkeypatch):
 
 
 def test_a_model_on_the_host_does_not_pass(cli):
-    Path("host.py").write_text("import torch\nclass M(torch.nn.Module):\n def forward(s, x): return x.sort().values")
+    Path("host.py").write_text(
+        "import torch\nclass M(torch.nn.Module):\n def forward(s, x): return x.cummax(-1).values"
+    )
     assert "Nothing ran on the device" in cli("compare host.py:M -s x.npy --precision f32", 1).out
 
 

@@ -77,7 +77,7 @@ def test_past_the_limit_only_the_layers_that_add_most_are_followed(monkeypatch):
 
 
 def test_blame_passes_through_a_host_op():
-    model = Model(lambda m, x: m.after(m.before(x).sort(-1).values), before=with_outlier("weights"), after=chain(1))
+    model = Model(lambda m, x: m.after(m.before(x).cummax(-1).values), before=with_outlier("weights"), after=chain(1))
     with pytest.warns(UserWarning, match="host"):
         compiled = plain_int8(model, x := pictures())
         compiled(x)

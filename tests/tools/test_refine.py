@@ -61,7 +61,7 @@ MODELS = {
     "residual": (residual, (4, 8, 8)),
     "called twice": (lambda: Model(lambda m, x: m.fc(m.fc(x).tanh()), fc=nn.Linear(24, 24)), (24,)),
     "graph break": (lambda: Model(with_break, first=nn.Linear(24, 24), second=mlp()), (24,)),
-    "host op": (lambda: Model(lambda m, x: m.b(m.a(x).sort().values), a=nn.Linear(24, 24), b=mlp()), (24,)),
+    "host op": (lambda: Model(lambda m, x: m.b(m.a(x).cummax(-1).values), a=nn.Linear(24, 24), b=mlp()), (24,)),
 }
 
 

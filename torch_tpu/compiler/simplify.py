@@ -17,6 +17,7 @@ from torch_tpu.fx_passes.fuse_softmax import fuse_softmax
 from torch_tpu.fx_passes.keep_angles import keep_angles
 from torch_tpu.fx_passes.promote_integers import promote_integers
 from torch_tpu.fx_passes.resolve_writes import resolve_writes
+from torch_tpu.fx_passes.split_complex import split_complex
 
 
 def simplify(traced: fx.Graph, for_integers: bool) -> fx.Graph:
@@ -24,6 +25,7 @@ def simplify(traced: fx.Graph, for_integers: bool) -> fx.Graph:
     graph, for_integers = duplicate(traced), for_integers or is_trained(traced)
     for part in with_bodies(graph):
         fold_constants(part)
+        split_complex(part)
         promote_integers(part)
         resolve_writes(part)
         find_linears(part)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from torch_tpu.device_sim.codegen.isa import Isa
-from torch_tpu.device_sim.kernels import convert, elementwise, formula, lookup, reduce, rowwise, tflite
+from torch_tpu.device_sim.kernels import convert, elementwise, formula, lookup, reduce, rowwise, sort, tflite
 from torch_tpu.device_sim.kernels.launch import Launcher
 from torch_tpu.device_sim.kernels.windowed import channelwise, matrix
 from torch_tpu.ir import ops
@@ -14,6 +14,7 @@ LAUNCHERS: dict[type[ops.Op], Callable[[Any, Isa], Launcher]] = {
     ops.Pool: channelwise.channelwise_launcher,
     ops.MatMul: matrix.matmul_launcher,
     ops.Reduce: reduce.reduce_launcher,
+    ops.Sort: sort.sort_launcher,
     ops.Resample: reduce.resample_launcher,
     ops.WeightedSum: elementwise.arithmetic_launcher,
     ops.Mul: elementwise.arithmetic_launcher,

@@ -25,6 +25,26 @@ def normalise(x: torch.Tensor, dim: int, centre: bool, eps: float) -> torch.Tens
     return norm(x.movedim(dim, -1), (x.shape[dim],), eps=eps).movedim(-1, dim)
 
 
+def ranking(x: torch.Tensor, dim: int, count: int, descending: bool) -> torch.Tensor:
+    """The positions of the first `count` values in sorted order. Of equal values the earlier comes first."""
+    return x.argsort(dim=dim, descending=descending, stable=True).narrow(dim, 0, count).contiguous()
+
+
+def as_complex(x: torch.Tensor) -> torch.Tensor:
+    """`view_as_complex` as a copy, which takes any strides."""
+    return torch.complex(x[..., 0], x[..., 1])
+
+
+def as_pairs(z: torch.Tensor) -> torch.Tensor:
+    """`view_as_real` as a copy, which takes a lazy conjugate too."""
+    return torch.stack([z.real, z.imag], -1)
+
+
+def magnitude(x: torch.Tensor) -> torch.Tensor:
+    """Of complex numbers that are held as pairs along the last axis."""
+    return torch.hypot(x[..., 0], x[..., 1])
+
+
 def prelu(x: torch.Tensor, slope: torch.Tensor) -> torch.Tensor:
     """PReLU, with a slope that broadcasts against `x`."""
     return torch.where(x > 0, x, x * slope)

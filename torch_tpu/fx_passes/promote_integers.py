@@ -12,7 +12,9 @@ from torch_tpu.fx_ir.formulas import FORMULAS
 from torch_tpu.fx_ir.graph import add_call, aten, is_f32, layer_of, op_of, shape_of
 
 _INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
-_PROMOTING = {*FORMULAS, aten.cat, aten.sum, aten.mean, aten.clamp, aten.clamp_min, aten.clamp_max} - {aten._to_copy}
+_PROMOTING = {*FORMULAS, aten.cat, aten.sum, aten.cumsum, aten.mean, aten.clamp, aten.clamp_min, aten.clamp_max} - {
+    aten._to_copy
+}
 
 
 def promote_integers(graph: fx.Graph) -> None:

@@ -18,6 +18,9 @@ from torch_tpu.ir.float_graph import Notes, Origin
 from torch_tpu.ir.layer import Layer
 from torch_tpu.ir.tensors import BOOL, F32, MAX_RANK, DType, Shape, Tensor, TensorType
 
+MOST_INTEGER = 2**61 - 1  # so that an epilogue can add two
+_MOST_CONVERTED = 2**40  # leaves the multiplier of a conversion 21 bits
+
 
 class Unsupported(Exception):
     """A rule cannot lower this node. The message completes "<op> ...", and gives the limit and the value found."""
@@ -70,9 +73,9 @@ def physical(shape: Shape, order: Sequence[int]) -> Shape:
 
 
 def integer_type(low: int, high: int) -> TensorType:
-    if low < -(2**31) or high >= 2**31:
-        raise Unsupported(f"has integers in [{low}, {high}], and the device holds 32 bits")
-    return TensorType(DType.I32, 1.0, 0, low, high)
+    if max(-low, high) > MOST_INTEGER:
+        raise Unsupported(f"may give integers in [{low}, {high}], and the device holds 61 bits. Clamp its inputs")
+    return TensorType(DType.I32 if low >= -(2**31) and high < 2**31 else DType.I64, 1.0, 0, low, high)
 
 
 def exact_sum(factors: Sequence[int], offset: int, kind: TensorType) -> Requant:
@@ -143,6 +146,8 @@ class Builder:
     def floating(self, x: Operand) -> Value | Known:
         if not isinstance(x, Value):
             return Known(np.asarray(x.data if isinstance(x, Known) else x, np.float64))
+        if x.tensor.type.magnitude > _MOST_CONVERTED:
+            raise Unsupported("may take integers of over 40 bits to floats. Clamp them first")
         return x if x.is_float else self.emit(ops.Convert(), x)
 
     def broadcast(self, *operands: Operand) -> list[Value]:
@@ -198,6 +203,12 @@ class Builder:
         starts = tuple(start if other == axis else 0 for other in x.order)
         steps = tuple(step if other == axis and count > 1 else 1 for other in x.order)
         return Value(self._walk(x.tensor, natural(x.rank), starts, steps, physical(shape, x.order)), x.order, shape)
+
+    def repeated_axes(self, x: Value) -> list[int]:
+        """Those along which `x` is known to hold one value."""
+        made = self._producers.get(x.tensor)
+        steps = made.steps if isinstance(made, ops.Strided) else ()
+        return sorted(axis for axis, step in zip(x.order, steps, strict=False) if not step)
 
     def _reshaped(self, x: Tensor, shape: Shape) -> Tensor:
         if x.shape != shape and isinstance(before := self._producers.get(x), ops.Reshape):

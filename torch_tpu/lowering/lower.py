@@ -16,6 +16,7 @@ from torch_tpu.ir.float_graph import FloatGraph, Origin
 from torch_tpu.ir.graph import Graph, Port, Scan
 from torch_tpu.ir.ops import Op
 from torch_tpu.ir.tensors import BOOL, F32, DType, Tensor, TensorType
+from torch_tpu.lowering import integers
 from torch_tpu.lowering.builder import (
     Builder,
     Known,
@@ -42,7 +43,13 @@ _TYPES = {
     torch.int32: _INDEX,
     torch.int64: _INDEX,
 }
-_COPYING = (*MOVEMENT, aten.index_copy, aten.index_put)  # these need no calibration entry of their own
+_COPYING = (
+    *MOVEMENT,
+    aten.index,
+    aten.gather,
+    aten.index_copy,
+    aten.index_put,
+)  # these need no calibration entry of their own
 _SPATIAL = ("convolution", "pool", "upsample")
 
 
@@ -168,12 +175,15 @@ def _lower_node(b: Builder, node: fx.Node, results: dict[int, fx.Node], values: 
     if fused:
         scale, shift = (1.0, 0.0) if fused.scale is None or fused.shift is None else (fused.scale, fused.shift)
         y = b.finish(y, scale, shift, fused.axis, fused.clamp)
-    kind = y.tensor.type
-    if not y.is_float and not (
-        _TYPES[dtype] is _INDEX or _TYPES[dtype].qmin <= kind.qmin <= kind.qmax <= _TYPES[dtype].qmax
-    ):
-        raise Unsupported(f"may overflow {dtype}, which the device would not wrap")
-    return [y]
+    return [y if y.is_float else _in_range(b, y, dtype)]
+
+
+def _in_range(b: Builder, y: Value, dtype: torch.dtype) -> Value:
+    """An integer result as eager would have it: wrapped, if it may overflow its dtype."""
+    if dtype == torch.bool:
+        return y if y.tensor.type == BOOL else integers.compare(b, "ne", y, 0)
+    (low, high), limits = integers.interval(y), torch.iinfo(dtype)
+    return y if limits.min <= low and high <= limits.max else integers.wrapped(b, y, (limits.min, limits.max))
 
 
 def _scan(b: Builder, node: fx.Node, states: Any, sequences: Any, body: Any, reverse: bool) -> list[Value]:

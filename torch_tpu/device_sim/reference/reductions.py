@@ -21,6 +21,12 @@ def _reduce(op: ops.Reduce, x: Array) -> Array:
 
 
 @compute.register
+def _sort(op: ops.Sort, x: Array) -> Array:
+    ranks = np.unique(x.astype(np.float64), return_inverse=True)[1].reshape(x.shape)
+    return np.argsort(-ranks if op.descending else ranks, kind="stable")[..., : op.output.shape[-1]]
+
+
+@compute.register
 def _softmax(op: ops.Softmax, x: Array, mask: Array | None = None) -> Array:
     keep = np.broadcast_to(True if mask is None else mask != 0, x.shape)
     if isinstance(op.epilogue, Affine):

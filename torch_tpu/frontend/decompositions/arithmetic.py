@@ -94,3 +94,53 @@ def _clamp(t: Recorder, x: Tensor, low: Tensor | None, high: Tensor | None = Non
 @decomposes(aten.clamp_max.Tensor)
 def _clamp_max(t: Recorder, x: Tensor, high: Tensor) -> Tensor:
     return _clamp(t, x, None, high)
+
+
+@decomposes(aten.div.Tensor_mode, aten.div.Scalar_mode, aten.floor_divide.default, aten.floor_divide.Scalar)
+def _rounded_div(t: Recorder, x: Any, y: Any, rounding: str | None = "floor") -> Any:
+    if t.is_constant(x, y) or not torch.result_type(x, y).is_floating_point:
+        return NotImplemented
+    return {None: torch.clone, "floor": torch.floor, "trunc": torch.trunc}[rounding](x / y)
+
+
+@decomposes(aten.remainder.Tensor, aten.remainder.Scalar, aten.remainder.Scalar_Tensor)
+def _remainder(t: Recorder, x: Any, y: Any, rounding: str = "floor") -> Any:
+    times = _rounded_div(t, x, y, rounding)
+    return times if times is NotImplemented else x - times * y
+
+
+@decomposes(aten.fmod.Tensor, aten.fmod.Scalar)
+def _fmod(t: Recorder, x: Tensor, y: Any) -> Any:
+    return _remainder(t, x, y, "trunc")
+
+
+@decomposes(aten.frac.default)
+def _frac(t: Recorder, x: Tensor) -> Tensor:
+    return x - x.trunc()
+
+
+@decomposes(aten.heaviside.default)
+def _heaviside(t: Recorder, x: Tensor, at_zero: Tensor) -> Tensor:
+    return torch.where(x == 0, at_zero, (x > 0).to(x.dtype))
+
+
+@decomposes(aten.__lshift__.Scalar, aten.bitwise_left_shift.Tensor_Scalar)
+def _left_shift(t: Recorder, x: Tensor, bits: int) -> Any:
+    """By a number."""
+    return x * 2**bits if _can_shift(x, bits) else NotImplemented
+
+
+@decomposes(aten.__rshift__.Scalar, aten.bitwise_right_shift.Tensor_Scalar)
+def _right_shift(t: Recorder, x: Tensor, bits: int) -> Any:
+    """By a number."""
+    return x // 2**bits if _can_shift(x, bits) else NotImplemented
+
+
+@decomposes(aten.bitwise_and.Scalar)
+def _low_bits(t: Recorder, x: Tensor, mask: int) -> Any:
+    """On integers, a mask of the low bits."""
+    return x % (mask + 1) if not mask & mask + 1 and mask >= 0 and _can_shift(x, mask.bit_length()) else NotImplemented
+
+
+def _can_shift(x: Tensor, bits: int) -> bool:
+    return not x.is_floating_point() and x.dtype != torch.bool and 0 <= bits < torch.iinfo(x.dtype).bits - 1

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from torch_tpu.frontend.decompositions.registry import decomposes
 from torch_tpu.frontend.recorder import Recorder
@@ -18,7 +19,6 @@ def take(x: Tensor, dim: int, index: Tensor) -> Tensor:
 
 @decomposes(aten.index.Tensor)
 def _index(t: Recorder, x: Tensor, indices: Sequence[Tensor | None]) -> Any:
-    """With constant indices on neighbouring axes."""
     used = [axis for axis, index in enumerate(indices) if index is not None]
     if t.is_constant(x, indices) or not x.numel():
         return NotImplemented
@@ -32,8 +32,21 @@ def _index(t: Recorder, x: Tensor, indices: Sequence[Tensor | None]) -> Any:
 
 @decomposes(aten.gather.default)
 def _gather(t: Recorder, x: Tensor, dim: int, index: Tensor, _: bool) -> Any:
-    """With constant indices."""
     if t.is_constant(x) or not t.is_constant(index):
         return NotImplemented
     flat = torch.arange(x.numel(), device=x.device).view(x.shape).gather(dim, index)
     return take(x.flatten(), 0, flat.flatten()).view(index.shape)
+
+
+@decomposes(aten.take.default)
+def _take(t: Recorder, x: Tensor, index: Tensor) -> Tensor:
+    return x.flatten()[index]
+
+
+@decomposes(aten.one_hot.default)
+def _one_hot(t: Recorder, x: Tensor, classes: int) -> Any:
+    """With `num_classes`. A class outside them is an error."""
+    if t.is_constant(x) or classes < 0:
+        return NotImplemented
+    every = torch.arange(classes, device=x.device)
+    return (functional.embedding(x, every[:, None]) == every).long()

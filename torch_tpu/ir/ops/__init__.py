@@ -33,6 +33,7 @@ from torch_tpu.ir.ops.reductions import (
     Reduce,
     RowWise,
     Softmax,
+    Sort,
 )
 from torch_tpu.ir.ops.scatter import Scatter
 from torch_tpu.ir.ops.tflite import Logistic, StagedSum, TfliteSoftmax
@@ -71,6 +72,7 @@ __all__ = [
     "Scatter",
     "Select",
     "Softmax",
+    "Sort",
     "StagedSum",
     "Step",
     "Strided",

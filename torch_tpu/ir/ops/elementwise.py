@@ -222,4 +222,4 @@ class Convert(Op, kind="convert"):
     def rules(self) -> Rules:
         yield self.inputs[0].shape == self.output.shape, "the shape is kept"
         yield self.inputs[0].dtype.is_float or self.output.dtype.is_float, "one side is a float"
-        yield DType.I64 not in (self.inputs[0].dtype, self.output.dtype), "neither side is I64"
+        yield self.output.dtype is not DType.I64, "the output is not I64"

@@ -104,6 +104,33 @@ class Reduce(Op, kind="reduce"):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
+class Sort(Op, kind="sort"):
+    """The positions of each row's values in sorted order, or of as many of the first as the output holds.
+
+    Of equal values the earlier comes first, and NaN is the greatest.
+    """
+
+    descending: bool = False
+    reads_wide = True
+
+    @property
+    def whole_axes(self) -> tuple[int, ...]:
+        return (len(self.output.shape) - 1,)
+
+    @property
+    def depth(self) -> int:
+        """The comparisons for each output, with a heap."""
+        count = self.output.shape[-1]
+        return -(-self.inputs[0].shape[-1] // count) * 2 * count.bit_length()
+
+    def rules(self) -> Rules:
+        x, out = self.inputs[0], self.output
+        yield x.shape[:-1] == out.shape[:-1] and out.shape[-1] <= x.shape[-1], "each row keeps some of its positions"
+        yield x.dtype is not DType.I64 and not x.type.per_channel, "the input has one scale and at most 32 bits"
+        yield out.dtype is DType.I32, "positions are I32"
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
 class RowWise(Op):
     """Works on whole rows of the last axis."""
 

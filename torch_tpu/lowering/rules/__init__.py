@@ -2,6 +2,8 @@
 
 from torch_tpu.lowering.rules import (  # noqa: F401
     elementwise,
+    indexing,
+    integer_ops,
     matrix,
     movement,
     pooling,

@@ -11,65 +11,53 @@ from torch_tpu.fx_ir.graph import aten
 from torch_tpu.ir import ops
 from torch_tpu.ir.epilogue import affine
 from torch_tpu.ir.formula import integer_threshold
-from torch_tpu.ir.tensors import BOOL, DType, TensorType
-from torch_tpu.lowering.builder import Builder, Known, Operand, Unsupported, Value, exact_sum, integer_type
+from torch_tpu.ir.tensors import BOOL
+from torch_tpu.lowering import integers
+from torch_tpu.lowering.builder import Builder, Known, Operand, Unsupported, Value, integer_type
 from torch_tpu.lowering.rules.registry import rule
 
 
 def _floats(b: Builder, *operands: Operand) -> list[Value]:
-    if not b.is_float:
-        raise Unsupported("on integers is not supported")
     return b.broadcast(*map(b.floating, operands))
-
-
-def alike(b: Builder, values: list[Value]) -> tuple[list[Value], TensorType]:
-    """Values of the node's kind in one storage, and a type that holds them all."""
-    kinds = [x.tensor.type for x in values]
-    if b.is_float or all(kind == BOOL for kind in kinds):
-        return values, kinds[0]
-    kind = integer_type(min(k.qmin for k in kinds), max(k.qmax for k in kinds))
-    widen = ops.WeightedSum(epilogue=exact_sum([1], 0, kind))
-    return [x if x.tensor.dtype is DType.I32 else b.emit(widen, x, kind=kind) for x in values], kind
 
 
 def _sum(b: Builder, x: Operand, y: Operand, factor: float) -> Value:
     if b.is_float:
         return b.emit(ops.WeightedSum(epilogue=affine(1.0, factor)), *_floats(b, x, y))
-    left, right = b.broadcast(x, y)
-    if not {left.tensor.dtype, right.tensor.dtype} & {DType.I32} or left.is_float or right.is_float:
-        raise Unsupported("on booleans is not supported")
-    ends = sorted((right.tensor.type.qmin * int(factor), right.tensor.type.qmax * int(factor)))
-    kind = integer_type(left.tensor.type.qmin + ends[0], left.tensor.type.qmax + ends[1])
-    return b.emit(ops.WeightedSum(epilogue=exact_sum([1, int(factor)], 0, kind)), left, right, kind=kind)
+    return integers.weighted(b, (x, 1), (y, int(factor)))
 
 
 @rule(aten.add)
 def add(b: Builder, x: Operand, *, other: Operand, alpha: float) -> Value:
-    """Floats, and 32- or 64-bit integers; any `alpha`."""
+    """Floats and integers; any `alpha`."""
     return _sum(b, x, other, alpha)
 
 
 @rule(aten.sub)
 def sub(b: Builder, x: Operand, *, other: Operand, alpha: float) -> Value:
-    """Floats, and 32- or 64-bit integers; any `alpha`."""
+    """Floats and integers; any `alpha`."""
     return _sum(b, x, other, -alpha)
 
 
 @rule(aten.rsub)
 def rsub(b: Builder, x: Operand, *, other: Operand, alpha: float) -> Value:
-    """Floats, and 32- or 64-bit integers; any `alpha`."""
+    """Floats and integers; any `alpha`."""
     return _sum(b, other, x, -alpha)
 
 
 @rule(aten.mul)
 def mul(b: Builder, x: Operand, *, other: Operand) -> Value:
-    """Floats, one of which may be a boolean or integer tensor."""
+    """Floats, integers and booleans."""
+    if not b.is_float:
+        return integers.product(b, x, other)
     return b.emit(ops.Mul(epilogue=affine(1.0)), *_floats(b, x, other))
 
 
 @rule(aten.div)
-def div(b: Builder, x: Operand, *, other: Operand) -> Value:
-    """True division only."""
+def div(b: Builder, x: Operand, *, other: Operand, rounding_mode: str | None = None) -> Value:
+    """Any `rounding_mode`."""
+    if rounding_mode:
+        return integers.quotient(b, x, other, floor=rounding_mode == "floor")
     if isinstance(other, Known) and other.data.all():
         return mul(b, x, other=Known(1 / other.data.astype(np.float64)))
     return b.emit(ops.Div(epilogue=affine(1.0)), *_floats(b, x, other))
@@ -93,8 +81,9 @@ def prelu(b: Builder, x: Value, *, slope: Operand) -> Value:
 
 def _extremum(b: Builder, x: Operand, *, other: Operand, function: str) -> Value:
     """Floats, integers and booleans."""
-    values, kind = alike(b, _floats(b, x, other) if b.is_float else b.broadcast(x, other))
-    return b.emit(ops.Pairwise(function=function), *values, kind=kind)
+    if not b.is_float:
+        return integers.extreme(b, function, x, other)
+    return b.emit(ops.Pairwise(function=function), *_floats(b, x, other))
 
 
 def _compare(b: Builder, x: Operand, *, other: Operand, function: str, swap: bool = False) -> Value:
@@ -107,7 +96,7 @@ def _compare(b: Builder, x: Operand, *, other: Operand, function: str, swap: boo
         partner = sides[1 - index]
         if isinstance(partner, Value) and not partner.is_float and np.asarray(data).dtype.kind == "f":
             sides[index] = Known(integer_threshold(np.asarray(data), function, index))
-    return b.emit(ops.Pairwise(function=function), *b.broadcast(*sides), kind=BOOL)
+    return integers.compare(b, function, *sides)
 
 
 def _truth(b: Builder, x: Operand) -> Operand:
@@ -160,19 +149,16 @@ def bitwise_not(b: Builder, x: Value) -> Value:
 def where(b: Builder, condition: Operand, *, self: Operand, other: Operand) -> Value:
     """Also masked_fill, tril and triu."""
     branches = map(b.floating, (self, other)) if b.is_float else (self, other)
-    chosen, *values = b.broadcast(_truth(b, condition), *branches)
-    values, kind = alike(b, values)
-    return b.emit(ops.Select(), chosen, *values, kind=kind)
+    return integers.choose(b, _truth(b, condition), *branches)
 
 
 @rule(aten._to_copy)
 def cast(b: Builder, x: Value, *, dtype: torch.dtype) -> Value:
-    """Between floats; from integers and booleans to floats or wider integers; from anything to booleans."""
+    """Between floats; from integers and booleans to floats or other integers; from anything to booleans."""
     if dtype == torch.bool:
         return b.value(_truth(b, x))
     if dtype == torch.float32:
         return b.value(b.floating(x))
-    if x.is_float or x.tensor.type.qmin < torch.iinfo(dtype).min or x.tensor.type.qmax > torch.iinfo(dtype).max:
-        raise Unsupported(f"from {'floats' if x.is_float else 'wider integers'} to {dtype} is not supported")
-    kind = integer_type(x.tensor.type.qmin, x.tensor.type.qmax)
-    return x if x.tensor.dtype is DType.I32 else b.emit(ops.WeightedSum(epilogue=exact_sum([1], 0, kind)), x, kind=kind)
+    if x.is_float:
+        raise Unsupported(f"from floats to {dtype} is not supported")
+    return integers.in_storage(b, x, integer_type(*integers.interval(x)))

@@ -7,9 +7,9 @@ import numpy as np
 from torch_tpu.fx_ir.graph import aten
 from torch_tpu.ir import ops
 from torch_tpu.ir.epilogue import affine
-from torch_tpu.ir.tensors import BOOL, DType
-from torch_tpu.lowering.builder import Builder, Known, Operand, Unsupported, Value, natural
-from torch_tpu.lowering.rules.elementwise import alike
+from torch_tpu.ir.tensors import BOOL
+from torch_tpu.lowering.builder import Builder, Known, Unsupported, Value
+from torch_tpu.lowering.integers import alike
 from torch_tpu.lowering.rules.registry import rule
 
 
@@ -62,9 +62,9 @@ def select(b: Builder, x: Value, *, dim: int, index: int) -> Value:
 @rule(aten.expand)
 def expand(b: Builder, x: Value, *, size: Sequence[int]) -> Value:
     """Also broadcast_to."""
-    x = b.reshape(x, (1,) * (len(size) - len(x.shape)) + x.shape)
-    for axis, count in enumerate(b.shape):
-        x = x if x.shape[axis] == count else b.strided(x, axis, 0, 0, count)
+    x = b.reshape(x, ((1,) * len(size) + x.shape)[len(x.shape) :])
+    for axis, count in enumerate(size):
+        x = x if count in (-1, x.shape[axis]) else b.strided(x, axis, 0, 0, count)
     return x
 
 
@@ -77,33 +77,6 @@ def unfold(b: Builder, x: Value, *, dimension: int, size: int, step: int) -> Val
     windows = np.arange(b.shape[axis])[:, None] * step + np.arange(size)
     y = b.reshape(resample(b, x, axis, windows.reshape(-1, 1)), (*x.shape[:axis], *windows.shape, *x.shape[axis + 1 :]))
     return b.permute(y, (*range(axis + 1), *range(axis + 2, y.rank), axis + 1))
-
-
-@rule(aten.index_select)
-def index_select(b: Builder, x: Operand, *, dim: int, index: Operand) -> Value:
-    """Constant indices on any axis, or computed ones on the first."""
-    x = b.value(x)
-    if not x.shape:
-        raise Unsupported("of a scalar is not supported")
-    if isinstance(index, Known):
-        return resample(b, x, dim % x.rank, index.data.reshape(-1, 1))
-    if dim % x.rank:
-        raise Unsupported(f"with computed indices on axis {dim} is not supported, only on axis 0")
-    table = b.reshape(x, (x.shape[0], x.tensor.size // x.shape[0]))
-    return b.reshape(embedding(b, table, indices=index), b.shape)
-
-
-@rule(aten.embedding)
-def embedding(b: Builder, weight: Operand, *, indices: Operand, **_for_gradients: object) -> Value:
-    """An index outside the table is an error."""
-    table, rows = b.value(weight, natural(2)), b.value(indices)
-    if rows.tensor.dtype is not DType.I32:
-        raise Unsupported("needs integer indices")
-    if isinstance(weight, Known) and weight.steps is not None:
-        b.notes.weight_steps[table.tensor] = np.unique(weight.steps)
-    shape = (*rows.tensor.shape, table.shape[1])
-    gathered = b.add(ops.Gather(), [table.tensor, rows.tensor], shape, table.tensor.type)
-    return b.reshape(Value(gathered, (*rows.order, rows.rank), (*(rows.shape or (1,)), table.shape[1])), b.shape)
 
 
 @rule(aten.cat)

@@ -10,9 +10,11 @@ from torch_tpu.fx_ir.graph import aten
 from torch_tpu.ir import ops
 from torch_tpu.ir.epilogue import affine
 from torch_tpu.ir.tensors import BOOL, F32
+from torch_tpu.lowering import integers
 from torch_tpu.lowering.builder import Builder, Operand, Unsupported, Value, exact_sum, integer_type, natural
 from torch_tpu.lowering.rules.registry import rule
 
+_CUMSUM_TAPS = 32
 MAX_NORM_LENGTH = 2**18  # a row's sum has 31 bits, and this leaves 12 for each value
 
 
@@ -39,10 +41,31 @@ def _axes(x: Value, dim: int | Sequence[int] | None) -> list[int]:
 
 @rule(aten.sum)
 def sum_(b: Builder, x: Value, *, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Value:
-    """Over any axes; floats and booleans."""
+    """Over any axes."""
     if x.is_float and not b.is_float:
         raise Unsupported(f"with dtype={dtype} is not supported")
     return b.reshape(reduce(b, b.value(b.floating(x)) if b.is_float else x, "sum", _axes(x, dim)), b.shape)
+
+
+@rule(aten.cumsum)
+def cumsum(b: Builder, x: Value, *, dim: int, dtype: Any = None) -> Value:
+    """Along any axis."""
+    if x.is_float and not b.is_float:
+        raise Unsupported(f"with dtype={dtype} is not supported")
+    x = b.value(b.floating(x)) if b.is_float else x
+    held, place, (low, high) = x.tensor.shape, x.order.index(dim % x.rank), integers.interval(x)
+    length, gap, sizes = held[place], 1, (math.prod(held[:place]), held[place], math.prod(held[place + 1 :]))
+    y = b.arrange(b.reshape(Value(x.tensor, natural(x.rank), held), sizes), natural(3))
+    # Each pool sums windows of the sums before it, which are `gap` long.
+    while gap < length or gap == 1:
+        taps = min(_CUMSUM_TAPS, -(-length // gap))
+        count = min(gap * taps, length)
+        kind = F32 if b.is_float else integer_type(min(low, 0) * count, max(high, 0) * count)
+        end = affine(1.0) if b.is_float else exact_sum([1], 0, kind)
+        geometry = {"kernel": (taps,), "stride": (1,), "dilation": (gap,), "padding": ((taps - 1) * gap,)}
+        y = b.emit(ops.Pool(mode="sum", epilogue=end, **geometry), y, kind=kind)  # type: ignore[arg-type]
+        gap *= _CUMSUM_TAPS
+    return Value(b.arrange(b.reshape(y, held), natural(x.rank)).tensor, x.order, x.shape)
 
 
 @rule(aten.mean)

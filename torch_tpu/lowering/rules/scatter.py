@@ -3,14 +3,12 @@
 import math
 from collections.abc import Sequence
 
-import numpy as np
-
 from torch_tpu.fx_ir.graph import aten
-from torch_tpu.ir import ops
 from torch_tpu.ir.ops.scatter import Scatter
-from torch_tpu.ir.tensors import BOOL, DType
-from torch_tpu.lowering.builder import Builder, Known, Operand, Unsupported, Value, exact_sum, integer_type, natural
-from torch_tpu.lowering.rules.elementwise import alike
+from torch_tpu.lowering.builder import Builder, Known, Operand, Unsupported, Value, natural
+from torch_tpu.lowering.integers import alike, as_index
+from torch_tpu.lowering.rules.indexing import from_the_start
+from torch_tpu.lowering.rules.movement import expand
 from torch_tpu.lowering.rules.registry import rule
 
 
@@ -28,8 +26,8 @@ def index_put(b: Builder, x: Operand, *, indices: Sequence[Value | Known | None]
     if len(given) != 1:
         raise Unsupported(f"with {len(given)} index tensors is not supported, only with one")
     (axis, index), base = given[0], b.value(x)
-    positions = _from_the_start(b, _positions(b, index), base.shape[axis])
-    update = _expanded(b, b.value(values), (*base.shape[:axis], *index.shape, *base.shape[axis + 1 :]))
+    positions = _positions(b, from_the_start(b, index, base.shape[axis]))
+    update = expand(b, b.value(values), size=(*base.shape[:axis], *index.shape, *base.shape[axis + 1 :]))
     return _scatter(b, base, axis, positions, update)
 
 
@@ -42,27 +40,5 @@ def _scatter(b: Builder, base: Value, axis: int, positions: Value, update: Value
 
 
 def _positions(b: Builder, index: Operand) -> Value:
-    positions = b.value(index)
-    if positions.tensor.dtype is not DType.I32:
-        raise Unsupported("with a mask in place of integer indices is not supported")
+    positions = as_index(b, index)
     return b.reshape(b.arrange(positions, natural(positions.rank)), (math.prod(positions.shape),))
-
-
-def _from_the_start(b: Builder, positions: Value, size: int) -> Value:
-    """A negative position counts from the end."""
-    kind = positions.tensor.type
-    if kind.qmin >= 0:
-        return positions
-    if positions.tensor.data is not None:
-        return b.value(Known(positions.tensor.data % size))
-    negative = b.emit(ops.Pairwise(function="lt"), positions, b.value(Known(np.zeros(1, np.int64))), kind=BOOL)
-    wider = integer_type(kind.qmin, kind.qmax + size)
-    return b.emit(ops.WeightedSum(epilogue=exact_sum([1, size], 0, wider)), positions, negative, kind=wider)
-
-
-def _expanded(b: Builder, x: Value, shape: tuple[int, ...]) -> Value:
-    """Leading axes of size 1 may be spare or missing."""
-    x = b.reshape(x, ((1,) * len(shape) + x.shape)[len(x.shape) :])
-    for axis, count in enumerate(shape):
-        x = x if x.shape[axis] == count else b.strided(x, axis, 0, 0, count)
-    return x
