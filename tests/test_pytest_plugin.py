@@ -7,7 +7,7 @@ PLAIN = """
 import sys
 
 def test_nothing_heavy_is_loaded(tpu_target):
-    assert tpu_target.name == "edge" and not {"torch", "numba"} & set(sys.modules)
+    assert tpu_target.name == "edge" and not {"torch"} & set(sys.modules)
 """
 PARITY = """
 import pytest, torch

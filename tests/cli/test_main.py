@@ -29,7 +29,7 @@ def imported_by(*arguments):
 
 def test_help_loads_nothing_heavy():
     imported = imported_by("compile", "--help")
-    assert "typer" in imported and not imported & {"torch", "numpy", "numba", "llvmlite", "onnx", "PIL"}
+    assert "typer" in imported and not imported & {"torch", "numpy", "llvmlite", "onnx", "PIL"}
 
 
 @pytest.mark.parametrize("line", ["run net.tpu -s images", "eval net.tpu -s x.npy --labels labels.txt"])

@@ -154,8 +154,7 @@ def test_op_matches_eager(name, precision):
     compiler = tpu if precision == "int8" or name == "encoder" else without_dynamo  # that has a fast path to turn off
     program = check(make(), *(torch.randn(shape) for shape in shapes), precision=precision, compiler=compiler)
     if precision.startswith("int"):
-        moves = ("reshape", "strided", "concat")
-        assert not [op.name for op in program.ops if op.inputs[0].dtype.is_float and op.kind not in moves]
+        assert not [op.name for op in program.ops if op.inputs[0].dtype.is_float and not op.copies]
 
 
 @pytest.mark.parametrize("precision", ["f32", "int8", "int16", "bf16", "f16"])

@@ -119,7 +119,7 @@ def first_of(document, section):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda d: d.update(version=2), "format 2, newer .* Upgrade"),
+        (lambda d: d.update(version=3), "format 3, newer .* Upgrade"),
         (lambda d: d.update(version="1"), "not a known version"),
         (lambda d: d.update(format="other"), "is not a calibration table"),
         (lambda d: d.update(method="best"), "not a known method"),

@@ -30,7 +30,7 @@ class Collector:
 
     def record(self, layer: Layer, x: torch.Tensor, axis: int | None, is_input: bool) -> None:
         try:
-            seen = observe(x, axis, layer.site)
+            seen = observe(x, axis, layer)
             flaw = "infinity" if seen.infinite and is_input else None
         except FloatingPointError:
             flaw = "NaN"

@@ -1,4 +1,4 @@
-"""Keeps sinusoids of position ids exact. An angle grows with the position, so no calibrated range could hold it."""
+"""Marks sinusoids of position ids. An angle grows with the position, so no calibrated range could hold it."""
 
 from torch import fx
 
@@ -16,7 +16,7 @@ def keep_angles(graph: fx.Graph) -> None:
             if _is_sinusoid(node) or after_sinusoid.intersection(floats):
                 after_sinusoid.add(node)
     for node in from_ids.intersection(ancestors(list(after_sinusoid))):
-        node.meta["exact"] = node.meta["from_ids"] = True
+        node.meta["from_ids"] = True
 
 
 def _is_sinusoid(node: fx.Node) -> bool:

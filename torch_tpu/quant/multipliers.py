@@ -8,9 +8,11 @@ import numpy as np
 from torch_tpu.ir.epilogue import TOTAL_BITS, Requant
 from torch_tpu.ir.tensors import TensorType
 
+_WORST_MULTIPLIER = 2**-7  # relative error
+
 
 class RatioError(ArithmeticError):
-    """One step of an input is billions of steps of the output."""
+    """No multiplier can join an input's steps to the output's."""
 
 
 def requant(
@@ -36,7 +38,10 @@ def requant(
     ratios = np.stack(rows) if nudge is None else _snapped(np.stack(rows))
     if len(offset) == 1:
         bounds = [np.max(bound) for bound in bounds]
-    reach = sum(np.abs(row) * bound for row, bound in zip(ratios, bounds, strict=True)) + np.abs(offset)
+    sizes = np.stack([np.abs(row) * bound for row, bound in zip(ratios, bounds, strict=True)])
+    if not out.dtype.is_float:  # a greater offset saturates the output just the same
+        offset = offset.clip(-(saturating := sizes.sum(0) + 2.0 * out.magnitude + 2), saturating)
+    reach = sizes.sum(0) + np.abs(offset)
     if not np.isfinite(reach).all():
         raise RatioError
     least, most = (-64, 126) if out.dtype.is_float else (0, TOTAL_BITS)
@@ -48,6 +53,10 @@ def requant(
     if rshift.min() < least:
         raise RatioError
     multiplier, offset = (np.rint(np.ldexp(real, rshift)).astype(np.int64) for real in (ratios, offset))
+    # A term matters if it can move the output: by a step, or as a float by what 16 bits would show of the largest.
+    matters = sizes > (reach / 2**16 if out.dtype.is_float else 1)
+    if (matters & (np.abs(np.ldexp(ratios, rshift) - multiplier) > _WORST_MULTIPLIER * np.abs(multiplier))).any():
+        raise RatioError
     if shift_only:
         spare = np.minimum(np.frexp(np.bitwise_or.reduce(multiplier & -multiplier))[1] - 1, rshift - least).clip(0)
         spare = np.where((np.abs(multiplier) >> spare << spare == np.abs(multiplier)).all(0), spare, 0)

@@ -33,6 +33,10 @@ class Policy:
         )
         return next(found, None)
 
+    def is_free(self, layer: Layer) -> bool:
+        """Whether the user left the layer's precision to us."""
+        return self.precision == "auto" and self.override(layer) is None
+
     @property
     def may_quantise(self) -> bool:
         own = self.calibration is not None if self.precision == "auto" else self.precision not in FLOATS

@@ -26,6 +26,7 @@ class Reads(enum.Enum):
     CURVES = enum.auto()  # multiplies or looks them up: as many bits as the result, and 32 only if they must
     FINE = enum.auto()  # magnifies their differences, so they need 16 bits
     ROWS = enum.auto()  # normalises them, so a quiet row needs as many bits as a loud one
+    STEPS = enum.auto()  # rounds them, so the least error may move a result by a whole step
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -46,6 +47,7 @@ class Op:
     reads_wide: ClassVar[bool] = False  # its inputs may have 32 bits
     writes_channels: ClassVar[bool] = True  # its epilogue may give each channel a scale of its own
     copies: ClassVar[bool] = False  # it computes nothing, so it has no precision of its own
+    gives_shares: ClassVar[bool] = False  # each row of its result sums to one, so most values are tiny
     in_place: ClassVar[bool] = False  # it changes a part of its first input, which is too dear to convert
 
     def __init_subclass__(cls, kind: str = "") -> None:
@@ -56,6 +58,11 @@ class Op:
     @property
     def output(self) -> Tensor:
         return self.outputs[0]
+
+    @property
+    def place(self) -> str:
+        """For a message."""
+        return f"{self.name} ({self.source})" if self.source else self.name
 
     @property
     def multiplier(self) -> np.ndarray | None:
@@ -113,6 +120,33 @@ class Op:
     def reads_channels(self) -> bool:
         """Whether an op that computes can read a tensor with a scale for each channel."""
         return False
+
+    @property
+    def keeps_channels(self) -> bool:
+        """Whether an op that passes values on leaves each in its channel."""
+        width = self.output.shape[-1]
+        values = (index for index, x in enumerate(self.inputs) if x.dtype is self.output.dtype)
+        return all(self.channel_start(index) == 0 and self.inputs[index].shape[-1] == width for index in values)
+
+    @property
+    def matrix(self) -> Tensor | None:
+        """The constant weights that the op multiplies its input by, if it has any."""
+        return None
+
+    @property
+    def depthwise(self) -> bool:
+        """Whether each row of `matrix` reads one channel, its own."""
+        return False
+
+    @property
+    def sees_input(self) -> bool:
+        """Whether any output depends on the input, and not on padding alone."""
+        return True
+
+    @property
+    def finest_step(self) -> float:
+        """The least scale that its input may have."""
+        return 0.0
 
     def channel_start(self, index: int) -> int | None:
         """For an op that passes values on: the output channel at which those of input `index` start, if they stay."""

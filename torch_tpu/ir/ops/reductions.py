@@ -157,6 +157,7 @@ class Softmax(RowWise, kind="softmax"):
     exp_multiplier: int = 0
     exp_rshift: int = 0
     exp_limit: int = 0
+    gives_shares = True
     arity = (1, 2)
 
     def term_bounds(self) -> list[int | np.ndarray]:
@@ -189,6 +190,10 @@ class Norm(RowWise, kind="norm"):
     int_eps: int = 1
     reads = Reads.ROWS
     reads_wide = True
+
+    @property
+    def finest_step(self) -> float:
+        return self.output.shape[-1] * math.sqrt(self.eps) / 2**29  # with a finer one, `int_eps` would not fit
 
     @property
     def limit(self) -> int:

@@ -30,6 +30,16 @@ class Windowed(Op):
         sliding = [Reach(axis, stride, -pad, (size - 1) * gap + 1) for axis, (size, stride, gap, pad) in geometry]
         return (*map(Reach, range(first)), *sliding, self._channel_reach())
 
+    @property
+    def sees_input(self) -> bool:
+        spatial = slice(-1 - len(self.kernel), -1)
+        sizes = self.inputs[0].shape[spatial], self.output.shape[spatial]
+        axes = zip(*sizes, self.kernel, self.stride, self.dilation, self.padding, strict=True)
+        return all(
+            any(-(outputs - 1) * stride <= tap * gap - pad < size for tap in range(taps))
+            for size, outputs, taps, stride, gap, pad in axes
+        )
+
     def _channel_reach(self) -> Reach:
         return Reach(len(self.output.shape) - 1)
 
@@ -92,6 +102,10 @@ class Conv(Windowed, kind="conv"):
         yield self.weight.shape == (channels, *self.kernel, x.shape[-1] // self.groups), "the weight's shape fits"
         integer = x.dtype in MATRIX_INPUTS and self.weight.dtype in (DType.I4, DType.I8, DType.I16)
         yield integer or (x.dtype.is_float and self.weight.dtype.is_float), "the weight's storage suits the input's"
+
+    @property
+    def matrix(self) -> Tensor:
+        return self.weight
 
     @property
     def reads_channels(self) -> bool:
@@ -185,6 +199,10 @@ class Resample(Op, kind="resample"):
     @property
     def passes_values(self) -> bool:
         return self.weights is None
+
+    @property
+    def copies(self) -> bool:  # type: ignore[override]
+        return self.weights is None and self.depth == 1
 
     def channel_start(self, index: int) -> int | None:
         return None if self.axis == len(self.output.shape) - 1 else 0

@@ -1,7 +1,8 @@
 """What a calibration table holds."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+import functools
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from torch_tpu.quant.calibration.observer import Observation
@@ -16,6 +17,18 @@ class Entry(NamedTuple):
     seen: Observation
 
 
+class Widening(NamedTuple):
+    """What calibration's check learnt: the tensor `key`, or the weights that compute it, must have so many `bits`.
+
+    `share` is the part of the output's error that came from there when it was found.
+    """
+
+    key: str
+    of_weights: bool
+    bits: int
+    share: float
+
+
 @dataclass(frozen=True)
 class Contents:
     """`model` is a digest of the weights' names and shapes, and `weights` of their values; empty means unknown."""
@@ -25,11 +38,27 @@ class Contents:
     model: str = ""
     weights: str = ""
     refinements: Mapping[str, Refinement] = field(default_factory=dict)
+    widenings: tuple[Widening, ...] = ()
 
     @staticmethod
     def of(observations: Mapping[str, Observation], method: str, model: str, weights: str) -> "Contents":
         entries = {key: Entry(choose_range(seen, method), seen) for key, seen in observations.items()}
         return Contents(entries, method, model, weights)
+
+
+def strongest(widenings: Iterable[Widening]) -> tuple[Widening, ...]:
+    """For each tensor and each weight, the one that asks for most bits."""
+    return tuple({(each.key, each.of_weights): each for each in sorted(widenings)}.values())
+
+
+def merged_entry(entries: Iterable[Entry]) -> Entry:
+    """Of several, one that covers them all. Their channels need not be the same, so it has none."""
+    first, *others = entries
+    if not others:
+        return first
+    lows, highs, thresholds = zip(*(entry.range for entry in (first, *others)), strict=True)
+    seen = functools.reduce(Observation.merged, (entry.seen for entry in others), first.seen)
+    return Entry(Range(min(lows), max(highs), max(thresholds)), replace(seen, channels=None))
 
 
 def merge_observations(into: dict[str, Observation], more: Mapping[str, Observation]) -> None:

@@ -1,16 +1,15 @@
 """Streaming statistics of one tensor. Their size is fixed, and the order of the batches does not matter."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
 
 import numpy as np
 import torch
 
+from torch_tpu.ir.layer import Layer
 from torch_tpu.quant.calibration.histogram import HALF, Histogram
 
-_LANES = 4  # separate counters, so that a run of equal values does not wait on one
+_CHUNK = 2**16  # values counted at once, so that they stay in the cache
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,7 +40,10 @@ class Channels:
 
 @dataclass(frozen=True, eq=False)
 class Observation:
-    """`minimum` and `maximum` are over the finite values. `sites` are the source lines that computed the tensor."""
+    """`minimum` and `maximum` are over the finite values.
+
+    `sites` are the source lines that computed the tensor, `readers` the operands that read it, and `layer` its name.
+    """
 
     minimum: float
     maximum: float
@@ -49,6 +51,8 @@ class Observation:
     channels: Channels | None = None
     infinite: bool = False
     sites: frozenset[str] = frozenset()
+    readers: frozenset[str] = frozenset()
+    layer: str = ""
 
     def merged(self, other: "Observation") -> "Observation":
         return Observation(
@@ -58,10 +62,12 @@ class Observation:
             self.channels and other.channels and self.channels.merged(other.channels),
             self.infinite or other.infinite,
             self.sites | other.sites,
+            self.readers | other.readers,
+            max(self.layer, other.layer),
         )
 
 
-def observe(x: torch.Tensor, axis: int | None, site: str) -> Observation:
+def observe(x: torch.Tensor, axis: int | None, layer: Layer) -> Observation:
     """The statistics of one batch, with channels along `axis`. Raises FloatingPointError if it holds NaN."""
     channels = None if axis is None else _channels(x, axis)
     low, high = (channels.minimum.min(), channels.maximum.max()) if channels else x.aminmax()
@@ -72,15 +78,23 @@ def observe(x: torch.Tensor, axis: int | None, site: str) -> Observation:
     if infinite:
         x, channels = x[x.isfinite()], None
         low, high = map(float, x.aminmax()) if x.numel() else (0.0, 0.0)
-    exponent = Histogram.exponent_for(max(-low, high))
-    in_memory_order = x.permute(sorted(range(x.ndim), key=x.stride, reverse=True)).contiguous().view(-1).numpy()
-    counts = np.zeros((_LANES, 2 * HALF + 1), np.int64)
-    zeros = _counter()(in_memory_order, np.float32(math.ldexp(1, -exponent)), counts)
-    bins = counts.sum(0)[:-1]
-    bins[HALF] -= zeros
-    return Observation(
-        low, high, Histogram(exponent, bins, zeros), channels, infinite, frozenset([site] if site else ())
-    )
+    histogram, sites = _histogram(x, max(-low, high)), frozenset(filter(None, [layer.site]))
+    return Observation(low, high, histogram, channels, infinite, sites, frozenset(layer.readers), layer.name)
+
+
+def _histogram(x: torch.Tensor, magnitude: float) -> Histogram:
+    exponent = Histogram.exponent_for(magnitude)
+    values = x.permute(sorted(range(x.ndim), key=x.stride, reverse=True)).contiguous().view(-1).numpy()
+    counts, zeros = np.zeros(2 * HALF, np.int64), 0
+    for start in range(0, len(values), _CHUNK):
+        chunk = values[start : start + _CHUNK]
+        zeros += int(np.count_nonzero(chunk == 0))
+        bins = chunk * np.float32(math.ldexp(1, -exponent))
+        bins = np.floor(bins, out=bins).astype(np.int16)
+        bins += HALF
+        counts += torch.bincount(torch.from_numpy(bins), minlength=2 * HALF).numpy()
+    counts[HALF] -= zeros
+    return Histogram(exponent, counts, zeros)
 
 
 def _channels(x: torch.Tensor, axis: int) -> Channels:
@@ -90,27 +104,5 @@ def _channels(x: torch.Tensor, axis: int) -> Channels:
         (rows[..., 0], rows[..., 0].square()) if rows.shape[2] == 1 else (rows.sum(2), torch.linalg.vecdot(rows, rows))
     )
     sums = (part.sum(0, dtype=torch.float64).numpy() for part in (totals, squares))
-    return Channels(rows.shape[0] * rows.shape[2], rows.amin((0, 2)).numpy(), rows.amax((0, 2)).numpy(), *sums)
-
-
-def _count(values: np.ndarray, bins_per_unit: np.float32, counts: np.ndarray) -> int:
-    zeros = 0
-    bins = np.empty(1024, np.uint16)
-    for start in range(0, len(values), 1024):
-        chunk = values[start : start + 1024]
-        for i in range(len(chunk)):  # this loop vectorises, and the next cannot
-            bins[i] = np.int32(np.floor(chunk[i] * bins_per_unit)) + HALF
-            zeros += chunk[i] == 0
-        for i in range(len(chunk)):
-            counts[i & (_LANES - 1), bins[i]] += 1
-    return zeros
-
-
-@cache
-def _counter() -> Callable[..., int]:
-    import numba  # slow to import, and only calibration needs it
-
-    try:
-        return numba.njit(nogil=True, cache=True)(_count)
-    except RuntimeError:  # no folder is writable, so it is compiled again in each process
-        return numba.njit(nogil=True)(_count)
+    lows, highs = (rows[..., 0],) * 2 if rows.shape[2] == 1 else (rows.amin(2), rows.amax(2))
+    return Channels(rows.shape[0] * rows.shape[2], lows.amin(0).numpy(), highs.amax(0).numpy(), *sums)

@@ -1,20 +1,14 @@
 """Calibration methods: from a histogram to the range that 8 bits should cover."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
-from torch_tpu.ir.formula import evaluate
-from torch_tpu.ir.ops import Step
-from torch_tpu.ir.tensors import TensorType
 from torch_tpu.quant.calibration.histogram import HALF, Histogram
 from torch_tpu.quant.calibration.observer import Observation
-from torch_tpu.quant.scales import real_range
 
 PERCENTILE = 99.99
-LEAST_SNR = 20.0  # dB; under precision="auto", a tensor that 8 bits would leave below this takes 16
-LEAST_TABLE_SNR = 34.0  # the same after a table, whose input costs little to widen
 # Rounding errors cancel in a sum, and clipping errors, all of one sign and on the values that matter most, add up.
 _CLIPPING_WEIGHT = 4.0
 _CANDIDATES = np.geomspace(1, 1 / 64, 97)  # fractions of the observed extremes, widest first
@@ -47,32 +41,6 @@ def errors(histogram: Histogram, low: np.ndarray, high: np.ndarray) -> Errors:
     product = inside + low * first[start] + high * (first[-1] - first[end])
     energy = inside + low**2 * count[start] + high**2 * (count[-1] - count[end]) + noise
     return Errors(second[-1] - 2 * product + energy, noise, product, energy)
-
-
-def signal_to_noise(histogram: Histogram, low: float, high: float) -> float:
-    """In dB, for 8 bits over [low, high]. The largest thousandth of the values does not count as signal."""
-    order = np.argsort(np.abs(histogram.centres))
-    counts, squares = histogram.counts[order], histogram.centres[order] ** 2
-    typical = squares[min(np.searchsorted(np.cumsum(counts), 0.999 * counts.sum()), len(squares) - 1)]
-    signal, noise = (
-        (counts * np.minimum(squares, typical)).sum(),
-        errors(histogram, np.array(low), np.array(high)).squared,
-    )
-    return float(10 * np.log10(signal / noise)) if signal > 0 and noise > 0 else np.inf
-
-
-def table_signal_to_noise(histogram: Histogram, steps: Sequence[Step], kind: TensorType) -> float:
-    """In dB, at the output of a formula whose input is rounded to `kind`."""
-    used = histogram.counts > 0
-    x, counts = histogram.centres[used], histogram.counts[used]
-    half_step = np.asarray(kind.scale) / 2
-    exact, *ends = (
-        evaluate(steps, at) for at in (x, *(np.clip(x, *real_range(kind)) + d for d in (-half_step, half_step)))
-    )
-    with np.errstate(all="ignore"):
-        noise = (counts * (((ends[0] + ends[1]) / 2 - exact) ** 2 + (ends[1] - ends[0]) ** 2 / 12)).sum()
-        ratio = (counts * (exact - (counts * exact).sum() / counts.sum()) ** 2).sum() / noise
-        return float(np.nan_to_num(10 * np.log10(ratio), nan=-np.inf))
 
 
 def _minmax(histogram: Histogram, low: float, high: float) -> Range:

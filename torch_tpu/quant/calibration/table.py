@@ -11,7 +11,7 @@ import numpy as np
 from torch_tpu.ir.errors import TpuError, suggestion
 from torch_tpu.ir.files import PathLike, read_text, write_atomically
 from torch_tpu.quant.calibration import table_file, tpu_mlir
-from torch_tpu.quant.calibration.contents import Contents, Entry, merge_observations
+from torch_tpu.quant.calibration.contents import Contents, Entry, merge_observations, strongest
 from torch_tpu.quant.calibration.histogram import HALF
 from torch_tpu.quant.calibration.observer import Observation
 from torch_tpu.quant.calibration.ranges import METHODS
@@ -59,7 +59,9 @@ class CalibrationTable:
         own, observations = self._contents, dict[str, Observation]()
         for table in (self, *others):
             merge_observations(observations, {key: entry.seen for key, entry in self._akin(table).entries.items()})
-        return CalibrationTable(Contents.of(observations, own.method, own.model, own.weights))
+        widenings = strongest(each for table in (self, *others) for each in table._contents.widenings)
+        merged = Contents.of(observations, own.method, own.model, own.weights)
+        return CalibrationTable(replace(merged, widenings=widenings))
 
     def with_method(self, method: str) -> "CalibrationTable":
         """A new, unrefined table, with ranges that another method chooses from the same statistics."""

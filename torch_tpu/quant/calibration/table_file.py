@@ -1,4 +1,4 @@
-"""The calibration table's file: JSON, one tensor to a line. Ranges, then statistics, then refined weights."""
+"""The calibration table's file: JSON, one tensor to a line. Ranges, statistics, refined weights and widenings."""
 
 import base64
 import json
@@ -9,23 +9,24 @@ from typing import Any
 import numpy as np
 
 from torch_tpu.ir.errors import TpuError
-from torch_tpu.quant.calibration.contents import MAX_TENSORS, Contents, Entry
+from torch_tpu.quant.calibration.contents import MAX_TENSORS, Contents, Entry, Widening, strongest
 from torch_tpu.quant.calibration.histogram import HALF, Histogram
 from torch_tpu.quant.calibration.observer import Channels, Observation
 from torch_tpu.quant.calibration.ranges import METHODS, Range
 from torch_tpu.quant.weights.integers import Refinement, limits_of
 
 FORMAT = "torch_tpu calibration table"
-VERSION = 1
+VERSION = 2  # adds widenings; a table with none is written as version 1
 LARGEST = float(np.finfo(np.float32).max)
 _REMEDY = "Restore the file, or calibrate again."
+_WIDENED = ("tensor", "weights")
 _CHANNEL_COLUMNS = ("min", "max", "mean", "mean_square")
 
 
 def render(contents: Contents) -> str:
     header = {
         "format": FORMAT,
-        "version": VERSION,
+        "version": VERSION if contents.widenings else 1,
         "method": contents.method,
         "model": contents.model,
         "weights": contents.weights,
@@ -38,6 +39,8 @@ def render(contents: Contents) -> str:
         "statistics": {key: _statistics(seen) for key, (_, seen) in entries},
         "refined": {key: _refined(refinement) for key, refinement in contents.refinements.items()},
     }
+    if contents.widenings:
+        sections["widened"] = {_title(each): {"bits": each.bits, "share": each.share} for each in contents.widenings}
     parts = [f"  {json.dumps(key)}: {json.dumps(value)}" for key, value in header.items()]
     for title, section in sections.items():
         lines = (f"\n    {json.dumps(key)}: {json.dumps(section[key])}" for key in sorted(section))
@@ -45,8 +48,13 @@ def render(contents: Contents) -> str:
     return "{\n" + ",\n".join(parts) + "\n}\n"
 
 
+def _title(widening: Widening) -> str:
+    return f"{_WIDENED[widening.of_weights]} {widening.key}"
+
+
 def _statistics(seen: Observation) -> dict[str, Any]:
     fields: dict[str, Any] = {"infinite": seen.infinite, "sites": sorted(seen.sites)}
+    fields |= {"readers": sorted(seen.readers), "layer": seen.layer}
     if histogram := seen.histogram:
         first = int(np.argmax(histogram.counts > 0))
         counts = np.trim_zeros(histogram.counts[first:], "b").tolist()
@@ -83,15 +91,15 @@ def parse(text: str, path: str) -> Contents:
     document = _document(text, path)
     section = key = "version"
     try:
-        _demand(type(document[key]) is int and document[key] == VERSION, "it is not a known version")
+        _demand(type(document[key]) is int and 1 <= document[key] <= VERSION, "it is not a known version")
         _demand(document[section := (key := "method")] in METHODS, f"it is not a known method ({', '.join(METHODS)})")
         for key in ("model", "weights"):
             _demand(isinstance(document[section := key], str), "it is not text")
-        document.setdefault("refined", {})
-        for key in ("statistics", "refined", "ranges"):
+        document = {"refined": {}, "widened": {}} | document
+        for key in ("statistics", "refined", "widened", "ranges"):
             _demand(isinstance(document[section := key], dict), "it is not an object")
         _demand(0 < len(document[key]) <= MAX_TENSORS, f"a table has 1 to {MAX_TENSORS:,} tensors")
-        entries, refinements = {}, {}
+        entries, refinements, widenings = {}, {}, []
         for key, fields in document[section].items():
             entries[key] = _entry(fields)
         for key, fields in document[section := "statistics"].items():
@@ -99,7 +107,10 @@ def parse(text: str, path: str) -> Contents:
             entries[key] = Entry(entries[key].range, _observation(entries[key].seen, fields))
         for key, fields in document[section := "refined"].items():
             refinements[key] = _refinement(fields)
-        return Contents(entries, document["method"], document["model"], document["weights"], refinements)
+        for key, fields in document[section := "widened"].items():
+            widenings.append(_widening(key, fields))
+        method, model, weights = (document[name] for name in ("method", "model", "weights"))
+        return Contents(entries, method, model, weights, refinements, strongest(widenings))
     except (ArithmeticError, AttributeError, KeyError, TypeError, ValueError) as error:
         cause = f"{error} is missing" if isinstance(error, KeyError) else f"{error!s:.200}"
         line = text.count("\n", 0, max(text.find(json.dumps(key), max(text.find(f'"{section}"'), 0)), 0)) + 1
@@ -170,10 +181,19 @@ def _observation(extremes: Observation, fields: dict[str, Any]) -> Observation:
         possible = columns.size and (columns[0] <= columns[1]).all() and (columns[3] >= 0).all()
         _demand(possible, "a channel is impossible")
         channels = Channels(count, columns[0], columns[1], *(columns[2:].astype(np.float64) * count))
-    sites, infinite = fields.get("sites", []), fields.get("infinite", False)
-    _demand(isinstance(sites, list) and all(isinstance(site, str) for site in sites), "its sites are not text")
-    _demand(isinstance(infinite, bool), "infinite is neither true nor false")
-    return Observation(extremes.minimum, extremes.maximum, histogram, channels, infinite, frozenset(sites))
+    sites, readers, layer = fields.get("sites", []), fields.get("readers", []), fields.get("layer", "")
+    texts = isinstance(sites, list) and isinstance(readers, list) and [*sites, *readers, layer]
+    _demand(texts and all(isinstance(text, str) for text in texts), "its sites, readers or layer are not text")
+    _demand(isinstance(infinite := fields.get("infinite", False), bool), "infinite is neither true nor false")
+    names = frozenset(sites), frozenset(readers), layer
+    return Observation(extremes.minimum, extremes.maximum, histogram, channels, infinite, *names)
+
+
+def _widening(title: str, fields: dict[str, Any]) -> Widening:
+    what, _, key = title.partition(" ")
+    _demand(what in _WIDENED, "it is neither a tensor nor weights")
+    _demand(fields["bits"] in ((16,) if what == "weights" else (16, 32)), "it has an impossible number of bits")
+    return Widening(key, what == "weights", int(fields["bits"]), _number(fields["share"]))
 
 
 def _refinement(fields: dict[str, Any]) -> Refinement:

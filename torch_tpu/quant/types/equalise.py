@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from torch_tpu.ir.ops import Conv
+from torch_tpu.ir.ops import Op
 from torch_tpu.ir.tensors import DType, TensorType
 from torch_tpu.quant.calibration.observer import Channels
 from torch_tpu.quant.scales import fine_type, narrow_type, real_range
@@ -41,12 +41,14 @@ class _Reader(NamedTuple):
     taps: int
 
 
-def _reader(op: Conv) -> _Reader:
-    assert op.weight.data is not None
-    outputs, width = op.weight.shape[0], op.weight.shape[-1]
-    rows = np.arange(0, outputs, 1 if op.groups > 1 else -(-outputs // _SAMPLED_ROWS))
-    weight = np.abs(op.weight.data[rows].reshape(len(rows), -1, width), dtype=np.float64)
-    channel = (rows // (outputs // op.groups) * width)[:, None] + np.arange(width)
+def _reader(op: Op) -> _Reader:
+    assert op.matrix is not None and op.matrix.data is not None
+    outputs, width = op.matrix.shape[0], op.matrix.shape[-1]
+    groups = op.inputs[0].shape[-1] // width
+    rows = np.arange(0, outputs, 1 if groups > 1 else -(-outputs // _SAMPLED_ROWS))
+    weight = np.abs(op.matrix.data[rows].reshape(len(rows), -1, width), dtype=np.float64)
+    weight[~np.isfinite(weight)] = 0  # such a layer is refused when its weights are stored
+    channel = (rows // (outputs // groups) * width)[:, None] + np.arange(width)
     return _Reader(channel, np.square(weight).sum(1), weight.max(1), weight.shape[1])
 
 
@@ -63,7 +65,7 @@ def _room(channels: Channels) -> np.ndarray:
 
 
 def estimates(
-    plain: TensorType, channels: Channels, convs: Sequence[Conv], scheme: str, weight_bits: int
+    plain: TensorType, channels: Channels, convs: Sequence[Op], scheme: str, weight_bits: int
 ) -> list[Estimate]:
     """The estimate for `plain`, the type with one scale, and then for each candidate with a scale per channel."""
     readers = [_reader(op) for op in convs]

@@ -8,11 +8,14 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from torch_tpu.ir.ops import Conv
 from torch_tpu.ir.tensors import DType, Tensor, TensorType
-from torch_tpu.quant.scales import power_of_two
+from torch_tpu.quant.scales import power_of_two, stored
 
 T = TypeVar("T")
 STORAGE = {4: DType.I4, 8: DType.I8, 16: DType.I16}
+BITS = {storage: bits for bits, storage in STORAGE.items()}
+_SLICE = 2**17  # weights rounded at once, which bounds the memory that it takes and keeps them in the cache
 _CLIPS = np.linspace(1, 0.4, 13)  # fractions of a channel's largest weight, tried at four bits
 
 
@@ -38,6 +41,19 @@ class Refinement:
         return IntegerWeight(tensor, self.correction.astype(np.float64))
 
 
+class Recipe(NamedTuple):
+    """How one layer's weights are to be stored. `means` are those of its input's channels, in real units.
+
+    Trained weights have `steps`, and take the least storage that holds them, from `storage` up.
+    """
+
+    storage: DType
+    dyadic: bool = False
+    means: np.ndarray | None = None
+    refined: Refinement | None = None
+    steps: np.ndarray | None = None
+
+
 class StaleRefinement(UserWarning):
     """A layer is compiled otherwise than it was refined."""
 
@@ -51,7 +67,7 @@ class WeightCache:
     def get(self, weight: Tensor, recipe: Hashable, make: Callable[[Tensor], T]) -> T:
         assert weight.data is not None
         entry = self._entries.get(weight.name)
-        if entry is None or not np.array_equal(entry[0], weight.data):
+        if entry is None or not (entry[0] is weight.data or np.array_equal(entry[0], weight.data)):
             entry = self._entries[weight.name] = weight.data, {}
         data, made = entry
         if recipe not in made:
@@ -90,53 +106,82 @@ def recipe_of(rows: np.ndarray, bits: int, dyadic: bool) -> str:
     return f"{zlib.crc32(np.ascontiguousarray(rows).data, 2 * bits + dyadic):08x}"
 
 
-def quantise_weight(
-    weight: Tensor,
-    groups: int,
-    bits: int,
-    dyadic: bool,
-    input_scales: np.ndarray | None,
-    means: np.ndarray | None,
-    refined: Refinement | None = None,
-) -> IntegerWeight:
-    """`input_scales` fold into the weight. `means` are those of the input's channels, in real units."""
-    rows, (low, high) = folded_rows(weight, groups, input_scales), limits_of(bits)
-    if refined:
-        if (refined.recipe, refined.bits, refined.integers.shape) == (recipe_of(rows, bits, dyadic), bits, rows.shape):
-            return refined.weight(weight)
-        message = (
-            "torch_tpu: some layers have another precision or scheme than when refine ran, so their weights are "
-            "rounded to nearest. Run refine again with these options for the best accuracy."
-        )
-        warnings.warn(message, StaleRefinement, stacklevel=1)
+def stored_weight(op: Conv, recipe: Recipe, cache: WeightCache) -> IntegerWeight:
+    """The weight of an op whose input has its final type. That input's scales, if it has several, fold into it."""
+    given, (storage, dyadic, means, refined, steps) = op.inputs[0].type, recipe
+    scales = np.array(given.scale) if given.per_channel else None
+
+    def make(weight: Tensor) -> IntegerWeight:
+        assert weight.data is not None
+        if storage.is_float:
+            kind = TensorType.plain(storage)
+            return IntegerWeight(replace(weight, type=kind, data=stored(weight.data, kind)), np.zeros(1))
+        if steps is not None:
+            return _trained(weight, steps, storage, scales)
+        return _refined(weight, op.groups, recipe, scales) or _rounded(weight, op.groups, recipe, scales)
+
+    known = None if means is None else means.tobytes()
+    return cache.get(op.weight, (storage, dyadic, given.per_channel and given.scale, known, refined), make)
+
+
+def _refined(weight: Tensor, groups: int, recipe: Recipe, input_scales: np.ndarray | None) -> IntegerWeight | None:
+    if not (refined := recipe.refined):
+        return None
+    rows, bits = folded_rows(weight, groups, input_scales), BITS[recipe.storage]
+    if (refined.recipe, refined.bits, refined.integers.shape) == (
+        recipe_of(rows, bits, recipe.dyadic),
+        bits,
+        rows.shape,
+    ):
+        return refined.weight(weight)
+    message = (
+        "torch_tpu: some layers have another precision or scheme than when refine ran, so their weights are "
+        "rounded to nearest. Run refine again with these options for the best accuracy."
+    )
+    warnings.warn(message, StaleRefinement, stacklevel=1)
+    return None
+
+
+def _rounded(weight: Tensor, groups: int, recipe: Recipe, input_scales: np.ndarray | None) -> IntegerWeight:
+    """To nearest, a slice of outputs at a time. Raises FloatingPointError if a weight is not finite."""
+    assert weight.data is not None
+    count, width, limits = weight.shape[0], weight.shape[-1], limits_of(BITS[recipe.storage])
+    integers = np.empty((count, weight.size // count), recipe.storage.numpy)
+    scales, correction = np.empty(count, np.float32), np.zeros(count)
+    means = recipe.means if recipe.means is None or input_scales is None else recipe.means / input_scales
+    length = max(_SLICE // integers.shape[1], 1)
+    for part in (slice(start, start + length) for start in range(0, count, length)):
+        group = np.arange(count)[part] // (count // groups)
+        real = weight.data[part].reshape(len(group), -1, width)
+        if input_scales is not None:
+            real = real * input_scales.astype(np.float32).reshape(groups, 1, -1)[group]
+        rows = real.reshape(len(group), -1)
+        scales[part] = _row_scales(rows, limits, recipe)
+        steps = rows / scales[part, None]
+        integers[part] = nearest = np.rint(steps).clip(*limits)
+        if means is not None:
+            lost = (steps - nearest).reshape(real.shape).sum(1, dtype=np.float64)
+            correction[part] = (lost * means.reshape(groups, -1)[group]).sum(1) * scales[part]
+    return IntegerWeight(_tensor(weight, integers, scales, recipe.storage, limits), correction)
+
+
+def _row_scales(rows: np.ndarray, limits: tuple[int, int], recipe: Recipe) -> np.ndarray:
     peaks = np.maximum(rows.max(1), -rows.min(1))
-    scales = np.where(peaks > 1e-30, peaks / np.float32(high), np.float32(1))
-    if bits == 4:
-        losses = [
-            np.square(np.rint(rows / s).clip(low, high) * s - rows).sum(1)
-            for s in (scales[:, None] * np.float32(clip) for clip in _CLIPS)
-        ]
+    if not np.isfinite(peaks).all():
+        raise FloatingPointError
+    scales = np.where(peaks > 1e-30, peaks / np.float32(limits[1]), np.float32(1))
+    if recipe.storage is DType.I4:
+        tried = (scales[:, None] * np.float32(clip) for clip in _CLIPS)
+        losses = [np.square(np.rint(rows / each).clip(*limits) * each - rows).sum(1) for each in tried]
         scales = scales * _CLIPS[np.argmin(losses, 0)].astype(np.float32)
-    if dyadic:
-        scales = power_of_two(scales).astype(np.float32)
-    steps = rows / scales[:, None]
-    integers = np.rint(steps).clip(low, high)
-    correction = np.zeros(len(rows))
-    if means is not None:
-        means = means if input_scales is None else means / input_scales
-        lost = (steps - integers).reshape(groups, len(rows) // groups, -1, weight.shape[-1]).sum(2, dtype=np.float64)
-        correction = (lost * means.reshape(groups, 1, -1)).sum(2).ravel() * scales
-    return IntegerWeight(_tensor(weight, integers, scales, STORAGE[bits], (low, high)), correction)
+    return power_of_two(scales).astype(np.float32) if recipe.dyadic else scales
 
 
-def trained_weight(weight: Tensor, steps: np.ndarray, packs: bool, input_scales: np.ndarray | None) -> IntegerWeight:
-    """The integers that a model was trained with, in the least storage that holds them.
-
-    Only a depthwise weight can take `input_scales` without being rounded again.
-    """
+def _trained(weight: Tensor, steps: np.ndarray, least: DType, input_scales: np.ndarray | None) -> IntegerWeight:
+    """The integers that a model was trained with. Only a depthwise weight can take `input_scales` and keep them."""
     assert weight.data is not None
     integers = np.rint(weight.data.reshape(len(steps), -1) / steps[:, None])
     low, high = int(integers.min()), int(integers.max())
-    dtype = next(d for d in (DType.I4, DType.I8, DType.I16)[not packs :] if d.limits[0] <= low and high <= d.limits[1])
+    dtype = next(d for d in BITS if BITS[d] >= BITS[least] and d.limits[0] <= low and high <= d.limits[1])
     scales = steps if input_scales is None else steps * input_scales
     return IntegerWeight(_tensor(weight, integers, scales, dtype, dtype.limits), np.zeros(len(steps)))

@@ -20,11 +20,11 @@ from torch_tpu.fx_ir.graph import inputs_of, run
 from torch_tpu.ir import ops
 from torch_tpu.ir.errors import TpuError
 from torch_tpu.ir.float_graph import FloatGraph
-from torch_tpu.ir.tensors import Tensor
+from torch_tpu.ir.tensors import DType, Tensor
 from torch_tpu.quant.calibration.table import CalibrationTable
 from torch_tpu.quant.policy import Policy
 from torch_tpu.quant.quantise import quantise
-from torch_tpu.quant.types.survey import Survey
+from torch_tpu.quant.types.ranges import Ranges
 from torch_tpu.quant.weights.integers import Refinement, WeightCache, recipe_of
 from torch_tpu.quant.weights.moments import Moments
 from torch_tpu.quant.weights.rounding import round_weights
@@ -79,19 +79,19 @@ class _Lane:
         for op in real:
             for x in op.inputs:
                 readers.setdefault(x, []).append(op)
-        survey = Survey(source, policy)
+        ranges = Ranges(source, policy)
 
         def means(op: ops.Op) -> np.ndarray | None:
-            channels = survey.channels(op.inputs[0])
+            channels = ranges.channels(op.inputs[0])
             return channels.mean if channels else None
 
         self.layers = [
-            RefinedLayer(survey.layer(op.output).key, op, twin, shortcut_of(op, readers.get(op.output, [])), means(op))
+            RefinedLayer(source.layer(op.output).key, op, twin, shortcut_of(op, readers.get(op.output, [])), means(op))
             for op, original in zip(real, source.graph.ops, strict=True)
             if isinstance(op, ops.Conv)
             and isinstance(original, ops.Conv)
             and isinstance(twin := integer.get(op.output.name), ops.Conv)
-            and not twin.weight.dtype.is_float
+            and twin.weight.dtype in (DType.I4, DType.I8)
             and original.weight not in source.notes.weight_steps
         ][::-1]
 
