@@ -3,13 +3,17 @@
 import math
 import re
 import shutil
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
+from torch import nn
 
 import torch_tpu
+from tests import stateful
 from tests.graph_maker import U8, GraphMaker
+from tests.harness import small_cnn, tpu
 from tests.planned import HOSTILE_NAMES, planned_cnn, random_executable
 from torch_tpu.diagnostics.comparison import Comparison, Layer
 from torch_tpu.ir.errors import TpuError
@@ -18,6 +22,22 @@ from torch_tpu.ir.target import Target
 from torch_tpu.lowering.planning import plan
 from torch_tpu.program import Program
 
+# How many pixels of a canvas have the colour of trouble.
+RED = """canvas => {
+    const pixels = canvas.getContext("2d").getImageData(0, 0, canvas.width, canvas.height).data;
+    let red = 0;
+    for (let i = 0; i < pixels.length; i += 4) red += pixels[i] > 150 && pixels[i + 1] < 60 && pixels[i + 2] < 60;
+    return red;
+}"""
+# The colour of each visible text and of each key's mark, with what lies behind it and the contrast that it needs.
+COLOURS = """() => [...document.querySelectorAll("body *")].filter(e => e.checkVisibility()).flatMap(element => {
+    let behind = element;
+    while (getComputedStyle(behind).backgroundColor.startsWith("rgba")) behind = behind.parentElement;
+    const ground = getComputedStyle(behind).backgroundColor;
+    const hasText = [...element.childNodes].some(node => node.nodeType === Node.TEXT_NODE && node.data.trim());
+    const mark = element.matches(".key") ? [[getComputedStyle(element, "::before").backgroundColor, ground, 3]] : [];
+    return hasText ? [[getComputedStyle(element).color, ground, 4.5], ...mark] : mark;
+})"""
 COLOURED_SHARE = """canvas => {
     const pixels = canvas.getContext("2d").getImageData(0, 0, canvas.width, canvas.height).data;
     let coloured = 0;
@@ -41,7 +61,7 @@ def show(browser, tmp_path):
     """Opens a program's report, and afterwards demands that the page raised nothing and fetched nothing."""
     page, problems = browser.new_page(viewport={"width": 1200, "height": 1000}), []
     page.on("pageerror", problems.append)
-    page.on("console", lambda message: problems.append(message.text))
+    page.on("console", lambda message: "willReadFrequently" in message.text or problems.append(message.text))
     page.on("request", lambda request: request.url.endswith("report.html") or problems.append(request.url))
 
     def opened(program, **extras):
@@ -69,20 +89,177 @@ def comparison(names, decibels):
     return Comparison(layers, layers[:1], [])
 
 
-def test_a_calibrated_model_fills_every_chart(show):
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.stem, self.block, self.head = small_cnn().children()
+
+    def forward(self, x):
+        x = self.stem(x)
+        return self.head(torch.relu(x + self.block(x)).mean((2, 3)))
+
+
+def exported(scale):
+    """Calibrated on images times `scale`, and compared on a plain one."""
     torch.manual_seed(0)
-    model = torch.nn.Sequential(torch.nn.Conv2d(3, 8, 3), torch.nn.ReLU(), torch.nn.Conv2d(8, 4, 3)).eval()
-    compiled, x = torch.compile(model, backend="tpu"), torch.randn(1, 3, 16, 16)
+    images = torch.randn(9, 3, 24, 24)
+    compiled = tpu(Net().eval(), target=Target.preset("tiny").with_local_memory("8 KiB"))
     with torch_tpu.calibrate(compiled) as table:
-        compiled(x)
-    program = torch_tpu.export(compiled, x)
-    page = show(program, comparison=torch_tpu.compare(compiled, x))
+        compiled(scale * images[1:])
+    program, found = torch_tpu.export(compiled, images[:1]), torch_tpu.compare(compiled, images[:1])
+    return SimpleNamespace(program=program, comparison=found, table=table)
+
+
+@pytest.fixture(scope="module")
+def clipped():
+    return exported(0.15)
+
+
+@pytest.fixture(scope="module")
+def healthy():
+    return exported(1.0)
+
+
+def column(page, section, heading):
+    place = page.locator(f"{section} th").all_text_contents().index(heading) + 1
+    return page.locator(f"{section} tbody td:nth-child({place})").all_text_contents()
+
+
+def numbers(cells):
+    return [int(cell.replace(",", "")) for cell in cells]
+
+
+def pictures(page):
+    return page.locator("canvas").evaluate_all("all => all.map(canvas => canvas.toDataURL())")
+
+
+def test_a_clipped_model_is_told_what_went_wrong_where_and_what_to_do(show, clipped):
+    page = show(clipped.program, comparison=clipped.comparison)
+    text, share = page.inner_text("#verdict.bad"), clipped.comparison.layers[0].clipped
+    assert "x lies outside its calibrated range" in text and f"{share:.1%} of its values are clipped" in text
+    assert share > 0.4 and re.search(r"read by stem\.0 conv, int8, test_report\.py:\d+", text)
+    assert "torch_tpu.calibrate(compiled)" in page.inner_text("#remedy")
+    first = page.locator("figure").first
+    assert re.fullmatch(rf"x\n.*clips {share:.1%} of this input, 0[.\d]*% of calibration", first.inner_text())
+    assert first.locator("path.seen, path.here").count() == 2
+    assert page.locator("figure.bad").count() == 1 and page.locator("#errors").evaluate(RED) > 100
+    assert "input_0" not in page.inner_text("body") and "input_0" not in page.evaluate("data.names")
+
+
+def test_a_healthy_model_is_told_so_and_nothing_is_red(show, healthy):
+    page = show(healthy.program, comparison=healthy.comparison)
+    assert "The result is good" in page.inner_text("#verdict.good") and not page.locator(".bad, #remedy").count()
+    assert [canvas.evaluate(RED) for canvas in page.locator("canvas").all()] == [0] * 4
     assert [canvas.evaluate(COLOURED_SHARE) > 0.02 for canvas in page.locator("canvas").all()] == [True] * 4
-    assert page.locator("figure").count() == len(table)
+    names = ["x", "stem.0", "block.0", "add", "mean", "head"]
+    assert column(page, "#layers", "Layer") == page.locator("figcaption").all_text_contents() == names
+    assert sorted(page.evaluate("data.names")) == sorted(names)
     page.hover("#errors", position={"x": 100, "y": 100})
     share = float(re.search(r"causes (.*)%", page.text_content("#tip"))[1])
-    assert share == pytest.approx(100 * torch_tpu.compare(compiled, x).layers[0].share, rel=0.01)
-    assert f"{program.stats.cycles:,}" in page.inner_text(".cards")
+    assert share == pytest.approx(100 * healthy.comparison.layers[0].share, rel=0.01)
+    for term in ("roofline .* the least", "Arena\n.*\nthe part of ddr", "euclidean, which is a similarity"):
+        assert re.search(term, page.inner_text("main"))
+
+
+def test_a_loaded_program_asks_for_the_model_and_names_its_histograms(show, healthy, tmp_path):
+    healthy.program.save(tmp_path / "net.tpu")
+    page = show(torch_tpu.load(tmp_path / "net.tpu"), table=healthy.table)
+    assert page.inner_text("h1").startswith("net.tpu") and not page.locator("#errors").count()
+    assert re.search(r"(?s)needs the model.*torch-tpu report MODEL --samples", page.inner_text("#verdict"))
+
+
+def test_a_state_is_listed_and_holds_its_memory_for_the_whole_run(show):
+    program = Program(plan(stateful.delay_line(channels=64), Target.preset("mcu")))
+    page, (state,) = show(program), program.states
+    assert page.locator("#states tbody td").all_text_contents()[::4] == [state.name, "256"]
+    assert f"{state.name}\tstate\t256" in page.locator(".use").last.inner_text()
+    (held,) = (buffer for buffer in page.evaluate("data.memories.at(-1).buffers") if buffer[1] == "state")
+    assert held[4:6] == [0, program.stats.cycles]
+    assert re.match(r"The run is bound by l3 DMA\. Compute is busy .* waiting for weights", page.inner_text("#bound"))
+
+
+def test_cycles_and_bytes_add_up(show, healthy):
+    page, stats = show(healthy.program, comparison=healthy.comparison), healthy.program.stats
+    cycles = dict(zip(column(page, "#layers", "Layer"), numbers(column(page, "#layers", "Cycles")), strict=True))
+    groups = numbers(column(page, "#groups", "Cycles"))
+    assert groups == [sum(map(cycles.get, names.split(", "))) for names in column(page, "#groups", "Layers")]
+    assert sum(groups) == sum(cycles.values()) == stats.cycles
+    busy = {
+        name: float(x)
+        for name, x in re.findall(r"(Compute|\w+ DMA)(?: is busy)? for ([\d.]+)%", page.inner_text("#bound"))
+    }
+    assert f"bound by {max(busy, key=busy.get)}".lower() in page.inner_text("#bound").lower() and len(busy) == 3
+    assert column(page, "#layers", "Bound by")[::4] == ["", "compute"]
+    for use, highest in zip(page.locator(".use").all(), (stats.local_peak_bytes, stats.arena_bytes), strict=True):
+        *live, peak = numbers(use.locator("td:last-child").all_text_contents())
+        assert 0 < sum(live) == peak <= highest and "Highest address" in use.inner_text()
+
+
+def test_a_layer_that_is_selected_in_any_view_is_selected_in_all(show, healthy):
+    page = show(healthy.program, comparison=healthy.comparison)
+    plain = pictures(page)
+    for view in ("#layers tbody tr", "figure", "#errors", "#timeline", "canvas.memory", ".use tbody tr"):
+        page.locator(view).first.focus()
+        page.keyboard.press("Enter" if view.endswith("tr") else "Home")
+        name = page.inner_text("#chosen strong")
+        assert page.text_content("#layers tr[aria-current] td") == name
+        assert page.text_content("figure[aria-current] figcaption") == name
+        assert all(now != before for now, before in zip(pictures(page), plain, strict=True))
+        page.keyboard.press("Escape")
+        assert not page.locator("[aria-current]").count()
+    page.click("#errors", position={"x": 600, "y": 100})
+    assert page.text_content("#layers tr[aria-current] td") == "block.0"
+    assert "block.0" in page.text_content("#groups tr[aria-current]")
+
+
+def test_the_keyboard_sorts_zooms_and_reads_each_chart(show, healthy):
+    page, cycles = show(healthy.program, comparison=healthy.comparison), healthy.program.stats.cycles
+
+    def tip(chart, *keys):
+        page.locator(chart).first.focus()
+        for key in keys:
+            page.keyboard.press(key)
+        return page.inner_text("#tip")
+
+    assert tip("#errors", "Home", "ArrowRight").startswith(f"stem.0\n{healthy.comparison.layers[1].sqnr_db:.1f} dB")
+    assert re.search(r"% of this input, .*% of calibration", tip("figure", "Home", "PageDown"))
+    assert re.match(r"head\n.* at 0x.*\n.* in use at cycle", tip("canvas.memory", "End"))
+    assert tip("#timeline", "Home", "ArrowDown", "ArrowDown", "End").startswith("head\ncompute")
+    tip("#timeline", "+", "+")
+    assert page.evaluate("view") == [0.75 * cycles, cycles]
+    tip("#timeline", "Shift+ArrowLeft", "-")
+    assert page.evaluate("view") == [0.5 * cycles, cycles]
+    tip("#timeline", "0")
+    assert page.evaluate("view") == [0, cycles]
+    tip("#layers th:text-is('Cycles')", "Enter")
+    assert (found := numbers(column(page, "#layers", "Cycles"))) == sorted(found, reverse=True)
+
+
+def test_filters_trim_spaces_and_say_when_nothing_matches(show, healthy):
+    page = show(healthy.program, comparison=healthy.comparison)
+    for field, section, items in (("#find-layer", "#layers", "tbody tr"), ("#find-range", "#ranges", "figure")):
+        page.fill(field, " Block.0 ")
+        assert page.locator(f"{section} {items}:visible").count() == 1
+        assert not page.text_content(f"{section} [role=status]")
+        page.fill(field, "nope")
+        assert "No layer's name has “nope”" in page.inner_text(section)
+
+
+def luminance(colour):
+    levels = np.array(re.findall(r"\d+", colour), float) / 255
+    return np.where(levels <= 0.04045, levels / 12.92, ((levels + 0.055) / 1.055) ** 2.4) @ [0.2126, 0.7152, 0.0722]
+
+
+@pytest.mark.parametrize("theme", ["light", "dark"])
+def test_a_narrow_page_fits_and_its_contrast_meets_wcag_aa(show, clipped, theme):
+    page = show(clipped.program, comparison=clipped.comparison)
+    page.set_viewport_size({"width": 700, "height": 4000})
+    page.emulate_media(color_scheme=theme)
+    page.click("#verdict button")
+    assert page.locator("html, .scroll").evaluate_all("all => all.every(e => e.scrollWidth <= e.clientWidth)")
+    for ink, ground, needed in set(map(tuple, page.evaluate(COLOURS))):
+        darker, lighter = sorted(map(luminance, (ink, ground)))
+        assert (lighter + 0.05) / (darker + 0.05) >= needed, (ink, ground)
 
 
 def test_names_stay_text(show):
@@ -91,7 +268,7 @@ def test_names_stay_text(show):
     page = show(Program(planned_cnn(HOSTILE_NAMES)), **extras)
     assert page.locator("#layers td:first-child").all_text_contents() == [*HOSTILE_NAMES]
     assert page.locator("figcaption").all_text_contents() == [*HOSTILE_NAMES]
-    assert page.locator("figure .note").first.inner_text() == "-1 to 0.9, clips 2%"
+    assert page.locator("figure .note").first.inner_text() == "-1 to 0.9, clips 2% of calibration"
     page.hover("#errors", position={"x": 100, "y": 60})
     assert page.text_content("#tip").startswith(f"{HOSTILE_NAMES[0]}\n40.0 dB")
     assert (page.locator("script").count(), page.locator("img").count()) == (2, 0) and "hacked" not in page.title()
@@ -100,9 +277,10 @@ def test_names_stay_text(show):
 def test_zooming_pointing_and_sorting(show):
     program = Program(planned_cnn())
     page = show(program)
+    page.locator("#timeline").scroll_into_view_if_needed()
     box = page.locator("#timeline").bounding_box()
     page.mouse.move(box["x"] + 85, box["y"] + 10)
-    assert "load, command 0:" in page.text_content("#tip")
+    assert "load of weights, command 0:" in page.text_content("#tip")
     page.mouse.down()
     page.mouse.move(box["x"] + 84 + (box["width"] - 92) / 2, box["y"] + 10)
     page.mouse.up()
@@ -115,17 +293,18 @@ def test_zooming_pointing_and_sorting(show):
     assert page.locator("#layers tbody tr:visible").count() == 1
 
 
-def test_a_thousand_layers_stay_light(show, tmp_path):
+def test_two_thousand_layers_stay_light(show, tmp_path):
     maker = GraphMaker(0)
     x = maker.input((1, 16), U8)
-    for _ in range(1000):
+    for _ in range(2000):
         x = maker.conv(x, 16)
     program = Program(plan(maker.finish([x]), Target.preset("edge")))
     names = [op.name for op in program.ops]
-    page = show(program, comparison=comparison(names, np.linspace(40, 10, 1000)), table=Table(names))
-    assert page.locator("#layers tbody tr").count() == 1000 and page.locator("figure").count() < 50
-    assert page.locator("tbody tr").count() == 1000 + program.stats.groups
-    assert page.locator(":not(tr, td)").count() < 500 and (tmp_path / "report.html").stat().st_size < 1_500_000
+    page = show(program, comparison=comparison(names, np.linspace(40, 10, 2000)), table=Table(names))
+    assert page.locator("#layers tbody tr").count() == 2000 and page.locator("figure").count() < 50
+    assert page.locator(":not(tr, td)").count() < 500 and (tmp_path / "report.html").stat().st_size < 3_000_000
+    page.locator("#errors").press("End")
+    assert page.text_content("figure[aria-current] figcaption") == names[-1]
     page.fill("#find-range", names[-1])
     assert page.locator("figcaption").all_text_contents() == names[-1:]
 

@@ -2,8 +2,10 @@
 
 import html
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 
+from torch_tpu.diagnostics.range_use import Spread
 from torch_tpu.diagnostics.similarity import Similarity
 from torch_tpu.diagnostics.text_table import text_table
 
@@ -23,7 +25,8 @@ class Layer(Similarity):
 
     The rest are fractions: of the values that are `clipped`, of the integer range that is `unused`, and of the channels
     that vary in float but are `dead` on the device. `neighbours` are the layers that must be wider for this
-    output to stay wide.
+    output to stay wide. `clipping_db` and `rounding_db` are what either would leave of the output if it alone erred.
+    `key` names the output in a calibration table, and `ops` are the device's ops that the layer became.
     """
 
     kind: str
@@ -37,6 +40,10 @@ class Layer(Similarity):
     unused: float = 0.0
     dead: float = 0.0
     neighbours: tuple[str, ...] = ()
+    clipping_db: float = math.inf
+    rounding_db: float = math.inf
+    key: str = ""
+    ops: tuple[str, ...] = ()
 
     def findings(self) -> str:
         """What it does to the output, and any sign of why."""
@@ -51,11 +58,15 @@ class Layer(Similarity):
 
 @dataclass(frozen=True, repr=False)
 class Comparison:
-    """Each layer and output against eager. `mismatches` names the integer ops where device and reference differ."""
+    """Each layer and output against eager. `mismatches` names the integer ops where device and reference differ.
+
+    `spreads` has the histogram of each layer's float values, by its key.
+    """
 
     layers: list[Layer]
     outputs: list[Similarity]
     mismatches: list[str]
+    spreads: Mapping[str, Spread] | None = None
 
     @property
     def bit_exact(self) -> bool:

@@ -5,13 +5,14 @@ import io
 import json
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from torch_tpu.device_sim.timeline import Timeline, timeline
 from torch_tpu.diagnostics.spreadsheet import csv_text, unguarded
+from torch_tpu.diagnostics.time_use import spent_by
 from torch_tpu.ir.commands import Command, Compute, Repeat
 from torch_tpu.ir.errors import TpuError
 from torch_tpu.ir.executable import Executable
@@ -59,22 +60,15 @@ def modelled_rows(executable: Executable, times: Timeline | None = None) -> list
     for op in executable.graph.ops:
         for part, rounds in [(inner, op.steps) for inner in op.body.ops] if isinstance(op, Scan) else [(op, 1)]:
             sums[part.name]["macs"] += part.macs * rounds
-    names = _layer_names(executable)
-    columns = (times.busy.tolist(), times.rounds.tolist(), times.traffic.tolist())
-    for command, name, busy, rounds, traffic in zip(executable.commands, names, *columns, strict=True):
-        sums[name]["compute" if isinstance(command, Compute) else "dma"] += busy
-        sums[name]["bytes"] += _moved(command) * rounds
-        sums[name]["ddr"] += traffic * rounds
-    for index, cycles in _stalls(executable.commands, times):
-        sums[names[index]]["stall"] += cycles
-    rows = []
+    columns = (_layer_names(executable), times.rounds.tolist(), times.traffic.tolist())
+    for command, name, rounds, traffic in zip(executable.commands, *columns, strict=True):
+        sums[name].update(bytes=_moved(command) * rounds, ddr=traffic * rounds)
+    rows, spent = [], spent_by(executable, times, [op.name for op in executable.ops])
     for name, kind in kinds.items():
-        s = sums[name]
-        cycles = s["compute"] + s["stall"]
-        use = round(s["macs"] / (cycles * executable.target.macs_per_cycle), 4) if cycles else 0.0
-        rows.append(
-            Row(name, "+".join(kind), s["macs"], cycles, s["compute"], s["stall"], s["dma"], s["bytes"], s["ddr"], use)
-        )
+        own, time = sums[name], spent[name]
+        cycles = time.cycles, time.compute, time.stalls.total(), time.dma.total()
+        use = round(own["macs"] / (time.cycles * executable.target.macs_per_cycle), 4) if time.cycles else 0.0
+        rows.append(Row(name, "+".join(kind), own["macs"], *cycles, own["bytes"], own["ddr"], use))
     return rows
 
 
@@ -175,21 +169,3 @@ def _moved(command: Command) -> int:
     """A gather's indices count, but not the rows that it leaves in the table."""
     views = () if isinstance(command, Compute) else views_of(command)[1:]
     return sum(math.prod(view.shape) * view.itemsize for view in views)
-
-
-def _stalls(commands: Sequence[Command], times: Timeline) -> Iterator[tuple[int, int]]:
-    """Each stretch in which compute is idle, with the command whose end it waits for."""
-    starts, ends, rounds = times.start.tolist(), times.end.tolist(), times.rounds.tolist()
-    free, latest, loop_last = 0, 0, -1
-    for index, command in enumerate(commands):
-        if isinstance(command, Compute | Repeat):
-            waits = command.waits if isinstance(command, Compute) else (latest,)
-            yield max(waits, key=ends.__getitem__, default=index), (starts[index] - free) * rounds[index]
-            free = ends[index]
-        loop_last = index + command.length if isinstance(command, Repeat) else loop_last
-        latest = index if ends[index] >= ends[latest] else latest
-        if index == loop_last:
-            yield latest, (ends[latest] - free) * rounds[index]
-            free = ends[latest] + (rounds[index] - 1) * int(times.period[index])
-    if commands:
-        yield latest, times.cycles - free

@@ -50,7 +50,7 @@ def similarity(name: str, expected: np.ndarray, actual: np.ndarray) -> Similarit
         return unlike
     if expected.dtype.kind in "biu":
         share = float(np.mean(expected == actual)) if expected.size else 1.0
-        return Similarity(name, share, share, _decibels(share, 1 - share))
+        return Similarity(name, share, share, decibels(share, 1 - share))
     x, y = (np.asarray(values, np.float64).ravel() for values in (expected, actual))
     finite = np.isfinite(x) & np.isfinite(y)
     if not finite.all():
@@ -63,7 +63,7 @@ def similarity(name: str, expected: np.ndarray, actual: np.ndarray) -> Similarit
     cosine = product / math.sqrt(signal) / math.sqrt(other) if signal and other else 0.0
     middle = math.sqrt(max(signal + other + 2 * product, 0)) / 2
     euclidean = max(1 - math.sqrt(noise) / middle, -1.0) if middle else -1.0
-    return Similarity(name, max(min(cosine, 1.0), -1.0), euclidean, _decibels(signal, noise))
+    return Similarity(name, max(min(cosine, 1.0), -1.0), euclidean, decibels(signal, noise))
 
 
 class Centred(NamedTuple):
@@ -134,5 +134,5 @@ def _rms(values: np.ndarray) -> float:
     return float(np.linalg.norm(values)) / math.sqrt(values.size)
 
 
-def _decibels(signal: float, noise: float) -> float:
+def decibels(signal: float, noise: float) -> float:
     return math.inf if not noise else 10 * math.log10(signal / noise) if signal else -math.inf

@@ -13,9 +13,11 @@ from torch_tpu.backend.session import Call, Session, session_of
 from torch_tpu.device_sim import reference
 from torch_tpu.diagnostics.blame import error_power, split_errors
 from torch_tpu.diagnostics.comparison import Comparison, Layer
-from torch_tpu.diagnostics.range_use import range_use
+from torch_tpu.diagnostics.dumps import graph_tensors
+from torch_tpu.diagnostics.range_use import Spread, range_use, spread_of
 from torch_tpu.diagnostics.similarity import Floors, Similarity, output_similarity, similarity
 from torch_tpu.frontend.tracer import widened
+from torch_tpu.fx_ir.graph import layer_of
 from torch_tpu.ir import ops
 from torch_tpu.ir.errors import TpuError
 from torch_tpu.ir.graph import Scan
@@ -90,12 +92,21 @@ def parity_floors(session: Session, call: Call) -> tuple[float, float]:
 
 
 def comparison_of(call: Call, outputs: list[Similarity], effects: bool = True, checked: bool = True) -> Comparison:
-    layers, mismatches = [], []
+    """Unless `checked`, it leaves out what only a reader needs: the reference's run, and the histograms."""
+    layers, mismatches, spreads = [], [], dict[str, Spread]()
     for graph_run in graph_runs(call, checked):
         layers += _layers(graph_run, effects)
         mismatches += [name for stage in graph_run.stages for name in stage.mismatches]
+        spreads.update(pair for stage in graph_run.stages if checked for pair in _spreads(stage))
     total = sum(error_power(layer.effect_db) for layer in layers) or 1.0
-    return Comparison([replace(y, share=error_power(y.effect_db) / total) for y in layers], outputs, mismatches)
+    layers = [replace(y, share=error_power(y.effect_db) / total) for y in layers]
+    return Comparison(layers, outputs, mismatches, {y.key: spreads[y.key] for y in layers if y.key in spreads})
+
+
+def _spreads(stage_run: StageRun) -> Iterator[tuple[str, Spread]]:
+    for name, y in graph_tensors(stage_run.stage.graph).items():
+        if name in stage_run.truth and (spread := spread_of(stage_run.truth[name], y.type)):
+            yield layer_of(stage_run.nodes[name]).key, spread
 
 
 def _layers(graph_run: GraphRun, effects: bool) -> list[Layer]:
@@ -115,10 +126,10 @@ def _measured(stage_run: StageRun) -> Iterator[tuple[Layer, str, np.ndarray]]:
     source, graph = stage_run.source, stage_run.stage.graph
     origins = {x.name: (x, origin) for x, origin in source.notes.origins.items()}
     keys = {op.output.name: source.notes.layers[op.output].key for op in source.graph.ops}
-    computing, users = defaultdict(list), defaultdict(list)
+    parts, users = defaultdict(list), defaultdict(list)
     for op in graph.ops:
-        if op.output.name in keys and not isinstance(op, ops.Reshape | ops.Strided):
-            computing[keys[op.output.name].partition("[")[0]].append(op)
+        if op.output.name in keys:
+            parts[keys[op.output.name].partition("[")[0]].append(op)
     for op in source.graph.ops:
         for x in op.inputs:
             users[x].append(op)
@@ -128,7 +139,8 @@ def _measured(stage_run: StageRun) -> Iterator[tuple[Layer, str, np.ndarray]]:
         if y.name not in stage_run.truth:
             continue
         (real, (layer, order, _)), exact, stored = origins[y.name], stage_run.truth[y.name], stage_run.stored[y.name]
-        own = computing[layer.key.partition("[")[0]]
+        made_of = parts[layer.key.partition("[")[0]]
+        own = [op for op in made_of if not isinstance(op, ops.Reshape | ops.Strided)]
         if own:
             main = max(own, key=lambda op: (op.macs, op.epilogue is not None))
             labels = main.kind, precision_of(main)
@@ -145,6 +157,8 @@ def _measured(stage_run: StageRun) -> Iterator[tuple[Layer, str, np.ndarray]]:
                 *(found.name, found.cosine, found.euclidean, found.sqnr_db, *labels, layer.source),
                 **range_use(exact, stored, y.type)._asdict(),
                 neighbours=tuple(dict.fromkeys(near)),
+                key=layer.key,
+                ops=tuple(op.name for op in made_of),
             ),
             y.name,
             values.transpose(np.argsort(order or ())),

@@ -1,0 +1,53 @@
+"""One name for each layer of the report. Ops, tensors, buffers and the table's keys each have their own for it."""
+
+from dataclasses import replace
+
+from torch_tpu.diagnostics.comparison import Comparison
+from torch_tpu.diagnostics.memory_use import weight_readers
+from torch_tpu.ir.executable import Executable
+
+
+class Names:
+    """An input or a state goes by its port's name, and the ops that one layer became by that layer's."""
+
+    def __init__(self, executable: Executable, comparison: Comparison | None) -> None:
+        graph, layers = executable.graph, comparison.layers[::-1] if comparison else []
+        self._ports = {port.tensor.name: port.name for port in graph.inputs}
+        self._ports |= {old.tensor.name: state.name for state, old, _ in graph.state_ports}
+        self._ops = {op: self._ports.get(layer.name, layer.name) for layer in layers for op in layer.ops}
+        self._keys = {layer.key: self._ports.get(layer.name, layer.name) for layer in layers}
+        self._makers = {y.name: op.name for op in (*executable.ops, *graph.walk()) for y in op.outputs}
+        self._states = {old.tensor.name for _, old, _ in graph.state_ports}
+        self._weights = weight_readers(executable)
+        self._known = {self.of_op(op.name) for op in executable.ops}
+        self._numbers: dict[str, int] = {}
+
+    def of_op(self, name: str) -> str:
+        return self._ops.get(name) or self._ports.get(name, name)
+
+    def of_tensor(self, name: str) -> str:
+        """The layer that makes a tensor, or reads a constant."""
+        return self._ports.get(name) or self.of_op(self._makers.get(name) or self._weights.get(name, name))
+
+    def of_key(self, key: str, layer: str) -> str:
+        """`layer` is the name that the table has for the key, if any. Failing that, a module may be one layer."""
+        path = key.rpartition(":")[0]
+        guess = path if path in self._known and "<" not in key and "#" not in key else key
+        return self._keys.get(key) or self.of_op(layer or guess)
+
+    def role_of(self, tensor: str) -> str:
+        if tensor in self._states:
+            return "state"
+        return "weights" if tensor in self._weights and tensor not in self._makers else "activation"
+
+    def renamed(self, comparison: Comparison) -> Comparison:
+        layers = [replace(layer, name=self._ports.get(layer.name, layer.name)) for layer in comparison.layers]
+        return replace(comparison, layers=layers)
+
+    def number(self, name: str) -> int:
+        """The page's script refers to a layer by its place in `numbered`."""
+        return self._numbers.setdefault(name, len(self._numbers))
+
+    @property
+    def numbered(self) -> list[str]:
+        return list(self._numbers)
