@@ -30,7 +30,7 @@ def test_check_counts_as_torch_does(cli, net, x):
 def test_check_lists_every_unsupported_layer(cli):
     refused = cli.json("check nets.py:Sorts --input-shape 1x3x8x8", 1)["unsupported"]
     reasons = " ".join(problem["reason"] for problem in refused)
-    assert "sort" in reasons and "inv" in reasons and all("nets.py:" in p["reason"] and p["remedy"] for p in refused)
+    assert "cummax" in reasons and "inv" in reasons and all("nets.py:" in p["reason"] and p["remedy"] for p in refused)
     assert "graph break" in cli("check nets.py:Branches --input-shape 1x3x8x8", 1).out
     save(Path(), [node("Det", "x", "a", name="one"), node("Hardmax", "a", name="two")], {"x": (2, 3, 3)})
     refused = cli.json("check model.onnx", 1)["unsupported"]

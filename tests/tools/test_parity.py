@@ -96,7 +96,7 @@ def test_an_uncalibrated_model_fails_unless_a_precision_was_named():
 
 @pytest.mark.parametrize(
     "function",
-    [lambda x: x, lambda x: x.cummax(-1).values, lambda x: x.t().contiguous().sort().values, lambda x: x.shape[0]],
+    [lambda x: x, lambda x: x.cummax(-1).values, lambda x: x.t().contiguous().cummax(-1).values, lambda x: x.shape[0]],
     ids=["identity", "host", "host after a copy", "no tensor"],
 )
 def test_it_fails_if_nothing_ran_on_the_device(function):
