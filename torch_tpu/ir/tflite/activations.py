@@ -11,6 +11,7 @@ from torch_tpu.ir.tflite import fixed_point
 from torch_tpu.ir.tflite.fixed_point import Array, high_product, rescale, shift_away, shortened, split_ratio
 from torch_tpu.ir.tflite.grids import fixed_output, nominal_scale
 
+MAX_SLOPE = 4.0  # of a leaky ReLU that a table is taken to be
 _WORD = (-(2**15), 2**15 - 1)
 
 

@@ -4,6 +4,7 @@ import math
 from dataclasses import replace
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from torch_tpu.ir.tensors import DType, TensorType
 from torch_tpu.ir.tflite.fixed_point import round_away
@@ -51,3 +52,8 @@ def clamp_of(bounds: tuple[float, float], kind: TensorType) -> Clamp:
         steps = round_away(np.array(bounds, np.float32) / nominal_scale(kind))
     low, high = np.clip(steps + kind.zero_point, kind.qmin, kind.qmax)
     return int(low), int(high)
+
+
+def file_values(stored: ArrayLike, kind: TensorType) -> np.ndarray:
+    """Stored values as a file holds them."""
+    return (np.asarray(stored, np.int32) - origin(kind)).astype(np.int8 if kind.dtype is DType.U8 else kind.dtype.numpy)

@@ -4,6 +4,7 @@ A weighted mean over two axes is a `Resample` of each, with the first kept exact
 """
 
 import math
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -34,6 +35,13 @@ class Sampling(NamedTuple):
 
     align_corners: bool
     half_pixel_centers: bool
+
+
+class Window(NamedTuple):
+    """Of an average pool with SAME padding, along one axis."""
+
+    kernel: int
+    stride: int
 
 
 SAMPLINGS = (Sampling(False, False), Sampling(False, True), Sampling(True, False))
@@ -110,3 +118,18 @@ def weighted_mean(x: Tensor, out: Tensor, down: Taps, across: Taps, end: Requant
 
 def _resample(axis: int, taps: Taps) -> ops.Resample:
     return ops.Resample(axis=axis, indices=taps.indices.astype(np.int32), weights=taps.weights.astype(np.int32))
+
+
+def weighings(size: int, count: int, width: int) -> Iterator[tuple[Sampling | Window, Taps]]:
+    """Each way in which an operator takes `size` inputs to `count` outputs, reading up to `width` for each."""
+    for sampling in SAMPLINGS if width <= 2 else ():
+        yield sampling, bilinear_taps(size, count, sampling)
+    stride = -(-size // count)
+    while -(-size // stride) == count and stride <= max(size, width):
+        yield Window(width, stride), average_taps(size, width, stride)
+        stride += 1
+
+
+def one_operator(down: Sampling | Window, across: Sampling | Window) -> bool:
+    """Whether one operator can weigh the height and the width in these ways."""
+    return isinstance(across, Window) if isinstance(down, Window) else isinstance(across, Sampling) and down == across
