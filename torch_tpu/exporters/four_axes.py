@@ -132,9 +132,10 @@ class _Rewriter:
         self.first_halves: dict[Tensor, ops.Resample] = {}
 
     def result(self) -> Graph:
-        for self.op in self.graph.ops:
-            if (y := self.rewrite(self.op)) is not None:
-                self.held[self.op.output] = y
+        for op in self.graph.ops:
+            self.op = op
+            if (y := self.rewrite(op)) is not None:
+                self.held[op.output] = y
         outputs: list[Port] = []
         for port in self.graph.outputs:
             y = self.source(port.tensor)
@@ -317,8 +318,9 @@ class _Rewriter:
         image, axis = _around(op.inputs[0].shape, op.axis)
         x, indices = self.view(op.inputs[0], image), op.indices[:, 0]
         shape, before = _with(image, axis, len(indices)), self.ops.get(x)
-        if isinstance(before, Resize) and not before.bilinear and before.inputs[0].shape[axis] == image[axis]:
-            if _is_nearest(indices, image[axis], before.sampling) and axis in (1, 2):
+        if isinstance(before, Resize) and not before.bilinear and axis in (1, 2):
+            is_free = before.inputs[0].shape[axis] == image[axis]
+            if is_free and _is_nearest(indices, image[axis], before.sampling):
                 return self.last(before, before.inputs, shape)
         for sampling in resampling.SAMPLINGS if axis in (1, 2) else ():
             if _is_nearest(indices, image[axis], sampling):

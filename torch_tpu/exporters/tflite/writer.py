@@ -1,4 +1,4 @@
-"""Transcribes each op as TFLite's operator. The runtime derives its own integers from the scales, so each is checked."""
+"""Transcribes each op as a TFLite operator, and checks that the runtime will derive its integers from the scales."""
 
 from collections.abc import Callable
 from dataclasses import replace
