@@ -165,6 +165,20 @@ class Program:
         write_onnx(path, self._executable.graph)
         return Path(path)
 
+    def to_tflite(self, path: PathLike) -> Path:
+        """Writes a file from which TFLite-Micro computes this program's very integers. Needs TFLite's arithmetic."""
+        from torch_tpu.exporters.tflite.writer import write_tflite
+
+        write_tflite(path, self._executable.graph, self.target)
+        return Path(path)
+
+    def to_tosa(self, path: PathLike) -> Path:
+        """Writes a TOSA flatbuffer that computes this program's very integers. Needs TFLite's arithmetic."""
+        from torch_tpu.exporters.tosa.writer import write_tosa
+
+        write_tosa(path, self._executable.graph, self.target)
+        return Path(path)
+
     def to_c(self, folder: PathLike, /, *args: Any, **kwargs: Any) -> "Footprint":
         """Writes a C99 folder, and returns the flash and RAM that it needs.
 
