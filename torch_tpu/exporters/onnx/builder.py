@@ -37,6 +37,13 @@ def is_wide(tensor: Tensor) -> bool:
     return tensor.dtype in (DType.I32, DType.I64)
 
 
+def precision(op: Op) -> Any:
+    """What the op's arithmetic is done in: i64 where nothing is rounded, since f64 holds only 53 bits."""
+    if isinstance(op.epilogue, Requant) and is_wide(op.output) and not op.epilogue.rshift.any():
+        return np.int64
+    return np.float64 if any(map(is_wide, (*op.inputs, op.output))) else np.float32
+
+
 def storage(tensor: Tensor) -> np.dtype:
     return np.dtype(np.float32) if tensor.dtype.is_float else tensor.dtype.numpy
 
@@ -139,7 +146,7 @@ class Builder:
 
     def affine(self, terms: Sequence[str], gain: np.ndarray, shift: np.ndarray, order: Order, dtype: Any) -> str:
         """Leaves out a gain of 1 and a shift of 0, so that the usual patterns stay plain for other tools."""
-        exactly = 0.0 if dtype == np.float64 else 3e-7
+        exactly = 3e-7 if dtype == np.float32 else 0.0
         scaled = [
             x if np.abs(row - 1).max() <= exactly else self.node("Mul", x, self.by_channel(row, order, dtype))
             for x, row in zip(terms, gain, strict=True)
@@ -162,6 +169,8 @@ class Builder:
             if any(map(math.isfinite, end.clamp)):
                 real = self.node("Clip", real, *(np.array(bound, dtype) for bound in end.clamp))
             return self.narrowed(y, real if dtype == np.float32 else self.cast(real, np.float32))
+        if dtype == np.int64:
+            return self.saturate(y, real, end.clamp, dtype)
         if is_wide(y):
             return self.saturate(y, self._round(self.cast(real, np.float64), end), end.clamp)
         real = real if dtype == np.float32 else self.cast(real, np.float32)
@@ -174,12 +183,11 @@ class Builder:
             real = self.node("Clip", real, *(np.float32((q - y.type.zero_point) * step(y)) for q in end.clamp))
         return self.quantise(y, real)
 
-    def saturate(self, tensor: Tensor, steps: str, clamp: tuple[float, float]) -> str:
-        """From whole steps in f64 to stored values."""
-        shifted = self.node("Add", steps, np.float64(tensor.type.zero_point))
-        return self.cast(
-            self.node("Min", self.node("Max", shifted, np.float64(clamp[0])), np.float64(clamp[1])), storage(tensor)
-        )
+    def saturate(self, tensor: Tensor, steps: str, clamp: tuple[float, float], dtype: Any = np.float64) -> str:
+        """From whole steps to stored values."""
+        shifted = self.node("Add", steps, dtype(tensor.type.zero_point))
+        low, high = map(dtype, clamp)
+        return self.cast(self.node("Min", self.node("Max", shifted, low), high), storage(tensor))
 
     def narrowed(self, tensor: Tensor, x: str) -> str:
         """Rounds an f32 to the tensor's float format."""

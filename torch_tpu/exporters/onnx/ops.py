@@ -11,7 +11,7 @@ from onnx import helper
 
 from torch_tpu.exporters.onnx import tables
 from torch_tpu.exporters.onnx import windows as onnx_windows
-from torch_tpu.exporters.onnx.builder import Builder, Order, Value, is_wide, natural, step, storage
+from torch_tpu.exporters.onnx.builder import Builder, Order, Value, is_wide, natural, precision, step, storage
 from torch_tpu.ir import ops
 from torch_tpu.ir.errors import TpuError
 from torch_tpu.ir.graph import Scan
@@ -49,14 +49,10 @@ def quantised(b: Builder, tensor: Tensor, real: str, order: Order) -> str:
     return b.quantise(tensor, real)
 
 
-def _precision(op: ops.Op) -> Any:
-    return np.float64 if any(map(is_wide, (*op.inputs, op.output))) else np.float32
-
-
 def _exact(b: Builder, tensor: Tensor, order: Order) -> str:
-    """Stored values as floats, which every runtime can compare."""
+    """Stored values in a type that every runtime can compare."""
     x = b.stored(tensor, order)
-    return x if tensor.dtype.is_float else b.cast(x, np.float64 if is_wide(tensor) else np.float32)
+    return x if tensor.dtype.is_float else b.cast(x, np.int64 if is_wide(tensor) else np.float32)
 
 
 def _define(b: Builder, op: ops.Op, x: str, order: Order, cast: bool = False) -> None:
@@ -95,11 +91,11 @@ def _reduce(op: ops.Reduce, b: Builder) -> None:
         merged = b.reshape(_exact(b, x, natural(x)), (math.prod(x.shape[: op.axes[0]]), op.depth, -1))
         found = b.node("ArgMax" if op.mode == "argmax" else "ArgMin", merged, axis=1)
         return _define(b, op, b.reshape(found, op.output.shape), natural(x), cast=True)
-    order, dtype = b.order_of(x), _precision(op)
+    order, dtype = b.order_of(x), precision(op)
     axes = np.array([order.index(axis) for axis in op.axes], np.int64)
     if op.mode != "sum":
         _define(b, op, b.node(f"Reduce{op.mode.title()}", _exact(b, x, order), axes), order, cast=True)
-    elif dtype == np.float64:
+    elif dtype != np.float32:
         b.finish(op, [b.node("ReduceSum", b.centred(x, b.stored(x, order), dtype), axes)], [1], order, dtype)
     else:
         b.finish(op, [b.node("ReduceMean", b.real(x, order), axes)], [step(x) / op.depth], order)
@@ -107,21 +103,22 @@ def _reduce(op: ops.Reduce, b: Builder) -> None:
 
 @_add.register
 def _resample(op: ops.Resample, b: Builder) -> None:
-    x, order, dtype = op.inputs[0], b.order_of(op.inputs[0]), _precision(op)
+    x, order, dtype = op.inputs[0], b.order_of(op.inputs[0]), precision(op)
     axis = order.index(op.axis)
     taps = np.array([axis + 1], np.int64)
     if op.weights is None:
         picked = b.node("Gather", _exact(b, x, order), op.indices, axis=axis)
         return _define(b, op, b.node("ReduceMax", picked, taps, keepdims=0), order, cast=True)
     weights = op.weights.astype(dtype).reshape(*op.weights.shape, *[1] * (len(order) - axis - 1))
-    weighted = b.node("Mul", b.node("Gather", b.real(x, order, dtype), op.indices, axis=axis), weights)
-    b.finish(op, [b.node("ReduceSum", weighted, taps, keepdims=0)], [step(x)], order, dtype)
+    (values,), units, _, _ = _operands(op, b)
+    weighted = b.node("Mul", b.node("Gather", values, op.indices, axis=axis), weights)
+    b.finish(op, [b.node("ReduceSum", weighted, taps, keepdims=0)], units, order, dtype)
 
 
 def _operands(op: ops.Op, b: Builder) -> tuple[list[str], list[float], Order, Any]:
-    """Arithmetic that involves indices is exact, in f64."""
-    order, dtype = b.order_of(*op.inputs), _precision(op)
-    if dtype == np.float64:
+    """Arithmetic that involves indices is exact."""
+    order, dtype = b.order_of(*op.inputs), precision(op)
+    if dtype != np.float32:
         return [b.centred(x, b.stored(x, order), dtype) for x in op.inputs], [1.0] * len(op.inputs), order, dtype
     return [b.real(x, order) for x in op.inputs], list(map(step, op.inputs)), order, dtype
 
@@ -146,8 +143,9 @@ def _div(op: ops.Div, b: Builder) -> None:
         return b.finish(op, [_filled(b, op, quotient, order)], [1], order)
     x, y = (b.centred(x, b.stored(x, order), np.int64) for x in op.inputs)
     divisor = b.node("Where", b.node("Equal", y, np.int64(0)), np.int64(1), y)
-    quotient = b.cast(b.node("Div", b.node("Mul", x, np.int64(1 << op.lshift)), divisor), np.float64)
-    b.finish(op, [_filled(b, op, quotient, order)], [1], order, np.float64)
+    dtype = np.int64 if precision(op) == np.int64 else np.float64
+    quotient = b.cast(b.node("Div", b.node("Mul", x, np.int64(1 << op.lshift)), divisor), dtype)
+    b.finish(op, [_filled(b, op, quotient, order)], [1], order, dtype)
 
 
 @_add.register
@@ -156,7 +154,8 @@ def _pairwise(op: ops.Pairwise, b: Builder) -> None:
     if op.function in ("max", "min"):
         result = b.node(op.function.title(), *(_exact(b, x, order) for x in op.inputs))
     else:
-        result = b.node(_COMPARISONS[op.function], *(b.centred(x, b.stored(x, order), np.float64) for x in op.inputs))
+        dtype = np.float32 if op.inputs[0].dtype.is_float else np.int64
+        result = b.node(_COMPARISONS[op.function], *(b.centred(x, b.stored(x, order), dtype) for x in op.inputs))
         result = b.node("Not", result) if op.function == "ne" else result
     _define(b, op, _filled(b, op, result, order), order, cast=True)
 
@@ -238,6 +237,16 @@ def _norm(op: ops.Norm, b: Builder) -> None:
         power = b.node("ReduceMean", b.node("Mul", real, real), np.array([-1], np.int64))
         term = b.node("Div", real, b.node("Sqrt", b.node("Add", power, np.float32(eps))))
     b.finish(op, [term], [unit], order)
+
+
+@_add.register
+def _sort(op: ops.Sort, b: Builder) -> None:
+    order, count = b.order_of(op.inputs[0]), np.array(op.output.shape[-1:], np.int64)
+    found = b.node(
+        "TopK", _exact(b, op.inputs[0], order), count, axis=order.index(len(order) - 1), largest=op.descending
+    )
+    b.nodes[-1].output.append(positions := b.unique(f"{found}/positions"))
+    _define(b, op, positions, order, cast=True)
 
 
 @_add.register

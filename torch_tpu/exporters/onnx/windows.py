@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from torch_tpu.exporters.onnx.builder import Builder, Order, Value, factors, natural, step
+from torch_tpu.exporters.onnx.builder import Builder, Order, Value, factors, is_wide, natural, precision, step
 from torch_tpu.ir import ops
 
 MOST_BIAS_ERROR = 1 / 64  # of an output step; a bias that int32 would hold worse than this is added as a float
@@ -61,6 +61,8 @@ def _quantised_operands(
 
 
 def pool(b: Builder, op: ops.Pool) -> None:
+    if is_wide(op.inputs[0]):
+        return _wide_pool(b, op)
     x, frame = op.inputs[0], _Frame(op, max(len(op.kernel), 1))
     real, attributes = b.dequantise(x, frame.enter(b)), frame.attributes()
     dilated = max(attributes["dilations"]) > 1
@@ -73,14 +75,7 @@ def pool(b: Builder, op: ops.Pool) -> None:
         del attributes["dilations"]
     if op.mode == "max":
         y = frame.crop(b, b.node("MaxPool", real, **attributes))
-        stored = (
-            y
-            if x.dtype.is_float
-            else b.quantise(x, y)
-            if x.dtype.itemsize < 4
-            else b.saturate(x, b.cast(y, np.float64), (x.type.qmin, x.type.qmax))
-        )
-        return frame.leave(b, stored)
+        return frame.leave(b, y if x.dtype.is_float else b.quantise(x, y))
     if dilated:  # ONNX Runtime's quantised average pool takes no dilation
         ones = np.full((x.shape[-1], 1, *frame.kernel), 1 / op.depth, np.float32)
         y = b.node("Conv", b.cast(b.cast(real, np.float64), np.float32), ones, group=x.shape[-1], **attributes)
@@ -88,6 +83,23 @@ def pool(b: Builder, op: ops.Pool) -> None:
         y = b.node("AveragePool", real, count_include_pad=1, **attributes)
     y = b.affine([frame.crop(b, y)], *factors(op, [step(x) / op.depth]), frame.order, np.float32)
     frame.leave(b, b.store(op, y))
+
+
+def _wide_pool(b: Builder, op: ops.Pool) -> None:
+    """ONNX pools only floats, so this gathers the windows along one axis at a time. Padding is one more position."""
+    x, order = op.inputs[0], natural(op.output)
+    values = b.centred(x, b.stored(x, order), np.int64)
+    padding = np.int64(0 if op.mode == "sum" else x.type.qmin - x.type.zero_point)
+    geometry = zip(op.kernel, op.stride, op.dilation, op.padding, strict=True)
+    for axis, (size, stride, gap, before) in enumerate(geometry, len(order) - 1 - len(op.kernel)):
+        taps = np.arange(op.output.shape[axis])[:, None] * stride + np.arange(size) * gap - before
+        padded = b.node("Pad", values, np.int64([0, 1]), padding, np.int64([axis]))
+        windows = b.node("Gather", padded, np.where((taps < 0) | (taps >= x.shape[axis]), -1, taps), axis=axis)
+        values = b.node(f"Reduce{op.mode.title()}", windows, np.int64([axis + 1]), keepdims=0)
+    if op.mode == "sum":
+        b.finish(op, [b.cast(values, precision(op))], [1], order, precision(op))
+    else:
+        b.define(op.output, Value(b.saturate(x, values, (x.type.qmin, x.type.qmax), np.int64), order))
 
 
 class _Frame:
