@@ -18,8 +18,9 @@ from torch_tpu.device_sim.device import Device
 from torch_tpu.ir.errors import TpuError
 from torch_tpu.ir.executable import OBJECTIVES
 from torch_tpu.ir.graph import Graph
-from torch_tpu.lowering.planning import grouping, plan, sinking
+from torch_tpu.lowering.planning import grouping, plan
 from torch_tpu.lowering.planning.pipeline import plan_by_layer
+from torch_tpu.lowering.planning.rewrites import sinking
 
 
 @pytest.mark.parametrize("seed", range(48))
