@@ -240,7 +240,7 @@ def test_filters_trim_spaces_and_say_when_nothing_matches(show, healthy):
     for field, section, items in (("#find-layer", "#layers", "tbody tr"), ("#find-range", "#ranges", "figure")):
         page.fill(field, " Block.0 ")
         assert page.locator(f"{section} {items}:visible").count() == 1
-        assert not page.text_content(f"{section} [role=status]")
+        assert not page.text_content(f"{section} > [role=status]")
         page.fill(field, "nope")
         assert "No layer's name has “nope”" in page.inner_text(section)
 
@@ -305,6 +305,10 @@ def test_two_thousand_layers_stay_light(show, tmp_path):
     assert page.locator(":not(tr, td)").count() < 500 and (tmp_path / "report.html").stat().st_size < 3_000_000
     page.locator("#errors").press("End")
     assert page.text_content("figure[aria-current] figcaption") == names[-1]
+    assert page.inner_text("#layers tr[aria-current] td") == names[-1]
+    assert page.locator("#layers tbody tr:visible").count() == 200
+    page.click("#layers .pager button")
+    assert page.inner_text("#layers .pager span") == "Rows 1,601 to 1,800 of 2,000"
     page.fill("#find-range", names[-1])
     assert page.locator("figcaption").all_text_contents() == names[-1:]
 

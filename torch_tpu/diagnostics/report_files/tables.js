@@ -1,5 +1,36 @@
 // The tables, and the bar that describes the selected layer.
 
+const ROWS_AT_ONCE = 200;
+const passing = (body) => [...body.rows].filter((row) => !row.hidden);
+
+// A long table shows one page of its rows, which keeps sorting and filtering quick. This turns to a row's page.
+// That row becomes the table's one stop for Tab.
+function turnTo(body, row) {
+  const rows = passing(body), at = Math.max(rows.indexOf(row), 0), first = at - (at % ROWS_AT_ONCE);
+  const pager = body.closest(".scroll").nextElementSibling, last = Math.min(first + ROWS_AT_ONCE, rows.length);
+  rows.forEach((each, i) => each.classList.toggle("elsewhere", i < first || i >= last));
+  for (const stop of body.querySelectorAll("[tabindex='0']")) stop.tabIndex = -1;
+  if (rows.length) rows[at].tabIndex = 0;
+  pager.hidden = rows.length <= ROWS_AT_ONCE;
+  pager.dataset.first = first;
+  pager.querySelector("span").textContent = `Rows ${count(first + 1)} to ${count(last)} of ${count(rows.length)}`;
+}
+
+function turnToTop(body, row) {
+  turnTo(body, row);
+  body.closest(".scroll").scrollTop = 0;
+}
+
+function addPager(body) {
+  const pager = $("pager").content.firstElementChild.cloneNode(true);
+  body.closest(".scroll").after(pager);
+  pager.querySelectorAll("button").forEach((button, forwards) => button.addEventListener("click", () => {
+    const row = passing(body)[Number(pager.dataset.first) + (forwards ? ROWS_AT_ONCE : -ROWS_AT_ONCE)];
+    if (row) turnToTop(body, row);
+  }));
+  turnTo(body);
+}
+
 function sortBy(heading) {
   const body = heading.closest("table").tBodies[0], descending = heading.ariaSort !== "descending";
   const sign = descending ? -1 : 1, words = heading.matches(".text, .word"), order = new Intl.Collator("en", { numeric: true });
@@ -13,19 +44,13 @@ function sortBy(heading) {
   heading.ariaSort = descending ? "descending" : "ascending";
   body.replaceChildren();
   for (const [, row] of keyed) body.append(row);
-  body.closest(".scroll").scrollTop = 0;
+  turnToTop(body);
 }
 
 function choose(row) {
   if (row.dataset.layer) return select(Number(row.dataset.layer));
   zoom(...(data.groups[row.dataset.group] ?? [0, data.cycles]));
   $("timeline").focus();
-}
-
-// One row of a table is a stop for Tab, and the arrows move it.
-function makeStop(body, row) {
-  body.querySelector("[tabindex]")?.removeAttribute("tabindex");
-  if (row) row.tabIndex = 0;
 }
 
 function operable(table) {
@@ -35,19 +60,21 @@ function operable(table) {
     heading.addEventListener("click", () => sortBy(heading));
     heading.addEventListener("keydown", (event) => isPress(event) && (event.preventDefault(), sortBy(heading)));
   }
-  makeStop(body, body.rows[0]);
-  body.addEventListener("click", ({ target }) => choose(target.closest("tr")));
+  addPager(body);
+  body.addEventListener("click", ({ target }) => {
+    const row = target.closest("tr");
+    turnTo(body, row);
+    row.focus();
+    choose(row);
+  });
   body.addEventListener("keydown", (event) => {
-    const rows = [...body.rows].filter((row) => !row.hidden), at = rows.indexOf(event.target);
+    const rows = passing(body), at = rows.indexOf(event.target);
     const next = { ArrowUp: at - 1, ArrowDown: at + 1 }[event.key] ?? stepTo(event.key, at, rows.length);
     if (next === undefined && !isPress(event)) return;
     event.preventDefault();
     const row = rows[clamp(next ?? at, 0, rows.length - 1)];
-    if (row !== event.target) {
-      row.tabIndex = 0;
-      row.focus();
-      event.target.removeAttribute("tabindex");
-    }
+    turnTo(body, row);
+    row.focus();
     if (row.dataset.layer || isPress(event)) choose(row);
   });
 }
@@ -58,7 +85,7 @@ function markRows() {
     const frame = row.closest(".scroll");
     row.ariaCurrent = true;
     if (row.hidden || frame.contains(document.activeElement)) continue;
-    makeStop(row.parentElement, row);
+    turnTo(row.parentElement, row);
     if (row.offsetTop < frame.scrollTop + 44 || row.offsetTop > frame.scrollTop + frame.clientHeight - 60) frame.scrollTop = row.offsetTop - frame.clientHeight / 2;
   }
 }
@@ -77,7 +104,7 @@ $("chosen").querySelector("button").addEventListener("click", () => select(null)
 filtered($("find-layer"), $("no-layer"), (passes) => {
   const body = document.querySelector("#layers tbody"), rows = [...body.rows];
   for (const row of rows) row.hidden = !passes(data.names[row.dataset.layer]);
-  makeStop(body, rows.find((row) => !row.hidden));
-  return rows.filter((row) => !row.hidden).length;
+  turnToTop(body);
+  return passing(body).length;
 });
 onSelect.push(markRows, describeSelected);
