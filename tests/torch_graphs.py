@@ -11,7 +11,7 @@ from torch.nn import functional as F
 from tests.harness import randomised
 
 MOST_ELEMENTS = 3000
-HOST_OPS = ("cumsum", "sort", "constant_pad_nd crops the whole input away")
+HOST_OPS = ("cummax", "logcumsumexp", "constant_pad_nd crops the whole input away")
 
 
 @dataclass(frozen=True)
@@ -324,6 +324,11 @@ def write(s):
 
 @op()
 def on_host(s):
+    return s.pick(f"{s}.cummax({s.axis()}).values", f"{s}.logcumsumexp({s.axis()})")
+
+
+@op()
+def along_axis(s):
     return s.pick(f"{s}.cumsum({s.axis()})", f"{s}.sort({s.axis()}).values")
 
 
