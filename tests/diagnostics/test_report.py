@@ -21,6 +21,10 @@ from torch_tpu.ir.graph import Graph
 from torch_tpu.ir.target import Target
 from torch_tpu.lowering.planning import plan
 from torch_tpu.program import Program
+from torch_tpu.quant.calibration.contents import Contents, Entry, Widening
+from torch_tpu.quant.calibration.histogram import HALF, Histogram
+from torch_tpu.quant.calibration.observer import Observation
+from torch_tpu.quant.calibration.ranges import Range
 
 # How many pixels of a canvas have the colour of trouble.
 RED = """canvas => {
@@ -73,12 +77,12 @@ def show(browser, tmp_path):
     assert not problems
 
 
-class Table:
-    def __init__(self, names):
-        self.names = names
-
-    def _distributions(self):
-        return ((name, np.linspace(-2, 2, 5), np.array([1, 49, 49, 1]), (-1.0, 0.9)) for name in self.names)
+def table_of(names, widenings=()):
+    """Each tensor has one value in a hundred past either end of its range."""
+    counts = np.zeros(2 * HALF, np.int64)
+    counts[HALF - 2 : HALF + 2] = 1, 49, 49, 1
+    entry = Entry(Range(-1.0, 0.9, 1.0), Observation(-2.0, 2.0, Histogram(0, counts, 0)))
+    return torch_tpu.CalibrationTable(Contents(dict.fromkeys(names, entry), "auto", widenings=widenings))
 
 
 def comparison(names, decibels):
@@ -166,6 +170,15 @@ def test_a_loaded_program_asks_for_the_model_and_names_its_histograms(show, heal
     page = show(torch_tpu.load(tmp_path / "net.tpu"), table=healthy.table)
     assert page.inner_text("h1").startswith("net.tpu") and not page.locator("#errors").count()
     assert re.search(r"(?s)needs the model.*torch-tpu report MODEL --samples", page.inner_text("#verdict"))
+    assert page.locator("figcaption").all_text_contents() == ["x", "stem.0", "block.0", "add", "mean", "head"]
+
+
+def test_what_calibration_widened_is_listed_with_its_reason(show):
+    program = Program(planned_cnn())
+    names = [op.name for op in program.ops]
+    page = show(program, table=table_of(names, (Widening(names[1], True, 16, 0.625),)))
+    assert f"{names[1]}\tweights\t16\t62.5% of the output's error" in page.locator("#widened tbody tr").inner_text()
+    assert "widened nothing" in show(program, table=table_of(names)).inner_text("#widened")
 
 
 def test_a_state_is_listed_and_holds_its_memory_for_the_whole_run(show):
@@ -264,7 +277,7 @@ def test_a_narrow_page_fits_and_its_contrast_meets_wcag_aa(show, clipped, theme)
 
 def test_names_stay_text(show):
     decibels = [40, math.inf, math.nan, -math.inf, -3, 20, 30, 0]
-    extras = {"comparison": comparison(HOSTILE_NAMES, decibels), "table": Table(HOSTILE_NAMES)}
+    extras = {"comparison": comparison(HOSTILE_NAMES, decibels), "table": table_of(HOSTILE_NAMES)}
     page = show(Program(planned_cnn(HOSTILE_NAMES)), **extras)
     assert page.locator("#layers td:first-child").all_text_contents() == [*HOSTILE_NAMES]
     assert page.locator("figcaption").all_text_contents() == [*HOSTILE_NAMES]
@@ -300,7 +313,7 @@ def test_two_thousand_layers_stay_light(show, tmp_path):
         x = maker.conv(x, 16)
     program = Program(plan(maker.finish([x]), Target.preset("edge")))
     names = [op.name for op in program.ops]
-    page = show(program, comparison=comparison(names, np.linspace(40, 10, 2000)), table=Table(names))
+    page = show(program, comparison=comparison(names, np.linspace(40, 10, 2000)), table=table_of(names))
     assert page.locator("#layers tbody tr").count() == 2000 and page.locator("figure").count() < 50
     assert page.locator(":not(tr, td)").count() < 500 and (tmp_path / "report.html").stat().st_size < 3_000_000
     page.locator("#errors").press("End")

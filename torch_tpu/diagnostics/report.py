@@ -26,6 +26,7 @@ from torch_tpu.ir.executable import Executable
 from torch_tpu.ir.files import PathLike, write_atomically
 from torch_tpu.ir.formats.text import shape_text, size_text
 from torch_tpu.ir.precisions import precision_of
+from torch_tpu.quant.calibration.table import CalibrationTable
 
 _FILES = Path(__file__).with_name("report_files")
 _SCRIPTS = ("charts.js", "errors.js", "time.js", "ranges.js", "tables.js")
@@ -37,12 +38,13 @@ def write_report(
     """`table` is a `CalibrationTable`, and `name` the model's. The page says how to get what is missing."""
     if comparison is not None and not isinstance(comparison, Comparison):
         raise TpuError(f"comparison is a {type(comparison).__name__}. Pass what torch_tpu.compare returns.")
-    if table is not None and not hasattr(table, "_distributions"):
+    if table is not None and not isinstance(table, CalibrationTable):
         raise TpuError(f"table is a {type(table).__name__}. Pass the table that torch_tpu.calibrate yields.")
-    times, names = timeline(executable), Names(executable, comparison)
+    times, names = timeline(executable), Names(executable, comparison, table)
     comparison = comparison and names.renamed(comparison)
     verdict = comparison and verdict_on(comparison, executable.target.precisions, extremes(table))
-    drawn = [{"layer": names.number(names.of_key(key, "")), **each} for key, each in histograms(table, comparison)]
+    drawn = [{"layer": names.number(names.of_key(key)), **each} for key, each in histograms(table, comparison)]
+    widened = None if table is None else [(names.of_key(each.key), each) for each in table._contents.widenings]
     measured = {*names.numbered, *(layer.name for layer in (comparison.layers if comparison else ()))}
     rows, groups = _rows(executable, times, names, comparison, measured), list(_groups(executable, times, names))
     memories = [_memory(executable, times, names, index) for index in reversed(range(len(executable.memory_bytes)))]
@@ -65,12 +67,12 @@ def write_report(
         verdict=verdict,
         run=spent_by(executable, times, [None] * len(executable.ops))[None],
         readers=_readers(comparison),
-        widened=[],
+        widened=widened,
         rows=rows,
         groups=groups,
         memories=memories,
-        number=names.number,
-        data=data | {"names": names.numbered},
+        names=names,
+        data=data,
     )
     write_atomically(path, page.encode(errors="backslashreplace"))
 

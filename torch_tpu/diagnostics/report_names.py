@@ -5,17 +5,19 @@ from dataclasses import replace
 from torch_tpu.diagnostics.comparison import Comparison
 from torch_tpu.diagnostics.memory_use import weight_readers
 from torch_tpu.ir.executable import Executable
+from torch_tpu.quant.calibration.table import CalibrationTable
 
 
 class Names:
     """An input or a state goes by its port's name, and the ops that one layer became by that layer's."""
 
-    def __init__(self, executable: Executable, comparison: Comparison | None) -> None:
+    def __init__(self, executable: Executable, comparison: Comparison | None, table: CalibrationTable | None) -> None:
         graph, layers = executable.graph, comparison.layers[::-1] if comparison else []
         self._ports = {port.tensor.name: port.name for port in graph.inputs}
         self._ports |= {old.tensor.name: state.name for state, old, _ in graph.state_ports}
         self._ops = {op: self._ports.get(layer.name, layer.name) for layer in layers for op in layer.ops}
-        self._keys = {layer.key: self._ports.get(layer.name, layer.name) for layer in layers}
+        self._keys = {} if table is None else {key: entry.seen.layer for key, entry in table._contents.entries.items()}
+        self._keys |= {layer.key: layer.name for layer in layers}
         self._makers = {y.name: op.name for op in (*executable.ops, *graph.walk()) for y in op.outputs}
         self._states = {old.tensor.name for _, old, _ in graph.state_ports}
         self._weights = weight_readers(executable)
@@ -29,11 +31,11 @@ class Names:
         """The layer that makes a tensor, or reads a constant."""
         return self._ports.get(name) or self.of_op(self._makers.get(name) or self._weights.get(name, name))
 
-    def of_key(self, key: str, layer: str) -> str:
-        """`layer` is the name that the table has for the key, if any. Failing that, a module may be one layer."""
+    def of_key(self, key: str) -> str:
+        """An older table holds no names. A key then tells its layer only if that is a whole module."""
         path = key.rpartition(":")[0]
         guess = path if path in self._known and "<" not in key and "#" not in key else key
-        return self._keys.get(key) or self.of_op(layer or guess)
+        return self.of_op(self._keys.get(key) or guess)
 
     def role_of(self, tensor: str) -> str:
         if tensor in self._states:

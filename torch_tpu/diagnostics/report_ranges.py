@@ -7,6 +7,7 @@ import numpy as np
 
 from torch_tpu.diagnostics.comparison import Comparison, Layer
 from torch_tpu.diagnostics.range_use import Spread
+from torch_tpu.quant.calibration.table import CalibrationTable
 
 BARS = 48
 
@@ -26,7 +27,7 @@ class Bins(NamedTuple):
         return float(self.counts[beyond].sum() / max(self.counts.sum(), 1))
 
 
-def histograms(table: Any, comparison: Comparison | None) -> Iterator[tuple[str, dict[str, Any]]]:
+def histograms(table: CalibrationTable | None, comparison: Comparison | None) -> Iterator[tuple[str, dict[str, Any]]]:
     """Each tensor's key in the table, with what the page draws of it."""
     calibrated = {key: (Bins(edges, counts), clip) for key, edges, counts, clip in _distributions(table)}
     spreads = (comparison and comparison.spreads) or {}
@@ -35,11 +36,11 @@ def histograms(table: Any, comparison: Comparison | None) -> Iterator[tuple[str,
         yield key, _histogram(*calibrated.get(key, (None, None)), spreads.get(key), layers.get(key))
 
 
-def extremes(table: Any) -> dict[str, tuple[float, float]]:
+def extremes(table: CalibrationTable | None) -> dict[str, tuple[float, float]]:
     return {key: (min(edges[0], 0), max(edges[-1], 0)) for key, edges, _, _ in _distributions(table)}
 
 
-def _distributions(table: Any) -> Any:
+def _distributions(table: CalibrationTable | None) -> Any:
     return () if table is None else table._distributions()
 
 
