@@ -31,13 +31,13 @@ def with_external_weight(folder, **entries):
 
 
 def test_all_unsupported_ops_are_in_one_error(tmp_path):
-    nodes = [node("Det", "x", "a", name="first"), node("Det", "a", "b"), node("Hardmax", "b", "c")]
-    nodes += [node("Mine", "c", "d", domain="my.ops"), node("MaxPool", "d", "e y", kernel_shape=[2])]
+    nodes = [node("Optional", "x", "a", name="first"), node("Optional", "a", "b"), node("ImageDecoder", "b", "c")]
+    nodes += [node("Mine", "c", "d", domain="my.ops"), node("BatchNormalization", "d d d d d", "e y f")]
     with pytest.raises(TpuError) as caught:
-        from_onnx(save(tmp_path, [*nodes, node("NonZero", "x", "unused")], {"x": [2, 2]}))
-    for part in ("Det: at 'first' and 1 more", "Hardmax", "my.ops.Mine", "MaxPool with its optional outputs"):
+        from_onnx(save(tmp_path, [*nodes, node("StringSplit", "x", "unused too")], {"x": [2, 2]}, opset=20))
+    for part in ("Optional: at 'first' and 1 more", "ImageDecoder", "my.ops.Mine", "with its optional outputs"):
         assert part in str(caught.value)
-    assert "NonZero" not in str(caught.value)
+    assert "StringSplit" not in str(caught.value)
 
 
 def test_every_truncation_is_refused(tmp_path):
@@ -72,7 +72,7 @@ def test_flipped_bytes_never_escape_as_another_error(tmp_path):
         ([node("Relu", "x"), node("Neg", "x")], {}, "produced twice"),
         ([node("Add", "x")], {}, "input size 1"),
         ([node("Relu", "x", slope=2)], {}, "slope"),
-        ([node("Clip", "x", min=0.0)], {"opset": 9}, "Clip in opset 9.*\n.*version_converter"),
+        ([node("Pad", "x", paddings=[1, 1])], {"opset": 1}, "opset 1, and onnx.version_converter cannot"),
         ([node("Gelu", "x")], {"opset": 13}, "Gelu in opset 13"),
         ([node("Relu", "x")], {"opset": 999}, "opset 999"),
         ([node("DynamicQuantizeLinear", "x", "y s z")], {}, "Dynamic quantisation"),

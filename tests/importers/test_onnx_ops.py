@@ -9,7 +9,7 @@ import torch
 
 from tests.importers import onnx_node_cases
 from tests.importers.onnx_models import node, run_runtime, save, traced
-from tests.importers.onnx_node_cases import PAGE, as_array, cases_by_op, outcome, run_case
+from tests.importers.onnx_node_cases import PAGE, as_array, cases_by_op, load_case, outcome, run_case
 from torch_tpu.importers.onnx import from_onnx
 from torch_tpu.importers.onnx.support import supported_ops
 
@@ -33,6 +33,16 @@ def test_function_bodies(tmp_path):
         if case.atol > 0 and not any(as_array(value).dtype == np.float16 for value in inputs):
             passed += not run_case(case, tmp_path, constant_operands=True)
     assert passed > 300
+
+
+def test_no_op_makes_a_tensor_on_another_device_than_its_inputs(tmp_path):
+    ops = "GatherND ScatterND ScatterElements OneHot Attention LSTM GRU Resize AveragePool Pad Shape EyeLike Col2Im"
+    for case in itertools.chain.from_iterable(cases_by_op()[op][:3] for op in ops.split()):
+        module, inputs, expected = load_case(case, tmp_path, constant_operands=True)
+        results = module.to("meta")(*(x.to("meta") for x in inputs))
+        results = [results] if isinstance(results, torch.Tensor) else results
+        assert [(y.is_meta, y.shape) for y in results] == [(True, y.shape) for y in expected], case.name
+    assert traced(module)[0](inputs[0].to("meta")).is_meta
 
 
 def test_page_is_current():

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 import torch_tpu
-from torch_tpu.backend.eager_gaps import tensors_in
+from torch_tpu.backend.containers import tensors_in
 from torch_tpu.backend.entry import backend
 from torch_tpu.backend.session import session_of
 from torch_tpu.cli import output, ranks

@@ -22,8 +22,5 @@ def from_onnx(path: PathLike) -> nn.Module:
     from torch_tpu.importers.onnx.building import build_model
     from torch_tpu.importers.onnx.reading import read_graph
     from torch_tpu.importers.onnx.simplifying import simplify
-    from torch_tpu.importers.onnx.support import require_supported
 
-    graph = read_graph(path)
-    require_supported(graph, str(path))
-    return build_model(simplify(graph)).eval()
+    return build_model(simplify(read_graph(path), str(path))).eval()

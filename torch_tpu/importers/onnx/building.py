@@ -2,7 +2,7 @@
 
 import operator
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +12,7 @@ import torch
 from torch import fx, nn
 
 from torch_tpu.importers.onnx import sizes
+from torch_tpu.importers.onnx.control import Loop, Scan
 from torch_tpu.importers.onnx.graph import Graph, Node, to_tensor
 from torch_tpu.importers.onnx.layers import Choice, Layer, OnnxModel
 from torch_tpu.importers.onnx.registry import OPS
@@ -88,14 +89,24 @@ class _Builder:
         self.values: dict[str, fx.Node] = {}
 
     def build(self, inputs: Sequence[str]) -> fx.GraphModule:
+        self.add_nodes(inputs)
+        return self.finish(set())
+
+    def add_nodes(self, inputs: Sequence[str]) -> None:
         self.values = {name: self.code.placeholder(f"input_{index}") for index, name in enumerate(inputs)}
         for node in self.graph.nodes:
             if node.op == "If":
                 self.add_choice(node)
+            elif node.op in ("Scan", "Loop"):
+                self.add_loop(node)
             else:
                 with blaming(node):
                     self.add_node(node)
-        self.code.output(tuple(self.as_tensor(port.name) for port in self.graph.outputs))
+
+    def finish(self, as_numbers: Container[int]) -> fx.GraphModule:
+        """The outputs are tensors, except at the positions `as_numbers`."""
+        names = enumerate(port.name for port in self.graph.outputs)
+        self.code.output(tuple(self.as_numbers(name) if i in as_numbers else self.as_tensor(name) for i, name in names))
         return fx.GraphModule(self.root, self.code)
 
     def add_node(self, node: Node) -> None:
@@ -104,19 +115,40 @@ class _Builder:
             self.held.update(dict.fromkeys(node.outputs, result))
         else:
             layer = tensor_layer(node, self.graph.constants, self.held, self.used)
-        inputs = [name for name in node.inputs if name and name not in self.graph.constants]
+        inputs = [self.values[name] for name in node.inputs if name and name not in self.graph.constants]
         self.record(node, self.call(node.name, layer, inputs), many=OPS[node.op].max_outputs != 1)
 
     def add_choice(self, node: Node) -> None:
-        branches = node.branches()
-        captured = sorted({name for branch in branches.values() for name in branch.free_names()})
-        choice = Choice(**{key: _Builder(branch, self.held).build(captured) for key, branch in branches.items()})
-        self.record(node, self.call(node.name, choice, [node.inputs[0], *captured]), many=True)
+        """A result that both branches have as sizes stays so, since a later Reshape may need it as numbers."""
+        branches = {key: _Builder(branch, self.held) for key, branch in node.branches().items()}
+        captured = sorted({name for branch in branches.values() for name in branch.graph.free_names()})
+        for branch in branches.values():
+            branch.add_nodes(captured)
+        results = zip(*([b.sizes_of(port.name) for port in b.graph.outputs] for b in branches.values()), strict=True)
+        held = {i: Sizes(a.dtype, a.from_ranks and b.from_ranks) for i, (a, b) in enumerate(results) if a and b}
+        if node.inputs[0] not in self.held:
+            held = {}
+        self.held.update({node.outputs[index]: sizes for index, sizes in held.items()})
+        choice = Choice(**{key: branch.finish(held) for key, branch in branches.items()})
+        self.record(node, self.call(node.name, choice, [self.values[n] for n in (node.inputs[0], *captured)]), True)
 
-    def call(self, name: str, module: nn.Module, inputs: Sequence[str]) -> fx.Node:
+    def add_loop(self, node: Node) -> None:
+        graph, counts = node.attributes["body"], (len(node.inputs), len(node.outputs))
+        captured = graph.free_names()
+        body = _Builder(graph, self.held).build([*(port.name for port in graph.inputs), *captured])
+        with blaming(node):
+            if node.op == "Scan":
+                module: nn.Module = Scan(node.name, body, *counts, node.attributes)
+            else:
+                module = Loop(node.name, body, *counts, may_stop=bool(node.inputs[1]) and not _stays_true(graph))
+        controls = 2 if node.op == "Loop" else 0  # its count and its condition
+        given = [*map(self.as_numbers, node.inputs[:controls]), *map(self.as_tensor, node.inputs[controls:])]
+        self.record(node, self.call(node.name, module, [*given, *(self.values[name] for name in captured)]), True)
+
+    def call(self, name: str, module: nn.Module, inputs: Sequence[Any]) -> fx.Node:
         path = f"n{len(self.root._modules)}_{re.sub(r'[^A-Za-z0-9]+', '_', name).strip('_')[-48:]}"
         self.root.add_module(path, module)
-        return self.code.call_module(path, tuple(self.values[name] for name in inputs))
+        return self.code.call_module(path, tuple(inputs))
 
     def record(self, node: Node, result: fx.Node, many: bool) -> None:
         for index, name in enumerate(node.outputs):
@@ -129,7 +161,17 @@ class _Builder:
         node = Node(":Copy", name.partition("\0")[0], (name,), (name,))
         with blaming(node):
             layer = tensor_layer(node, self.graph.constants, self.held, None)
-        return self.call(node.name, layer, [name] if name in self.held else [])
+        return self.call(node.name, layer, [self.values[name]] if name in self.held else [])
+
+    def as_numbers(self, name: str) -> Any:
+        """A constant as Python numbers, and any other value as it is held."""
+        return self.graph.constants[name].tolist() if name in self.graph.constants else self.values.get(name)
+
+    def sizes_of(self, name: str) -> Sizes | None:
+        constant = self.graph.constants.get(name)
+        if constant is not None and constant.dtype.kind != "f" and sizes.is_small(constant):
+            return Sizes(to_tensor(constant).dtype, from_ranks=False)
+        return self.held.get(name)
 
     def sizes_result(self, node: Node) -> Sizes | None:
         """How the node's result is held, if it is arithmetic on sizes."""
@@ -167,6 +209,14 @@ class _Builder:
         ]
         run, attributes = sizes.bound(node, _plain_attributes(node), result.dtype)
         return Layer(node.name, run, slots, attributes)
+
+
+def _stays_true(body: Graph) -> bool:
+    """Whether a Loop's body returns the condition that it was given, or a constant true."""
+    name = body.outputs[0].name
+    for node in reversed(body.nodes):
+        name = node.inputs[0] if node.op == "Identity" and node.outputs[0] == name else name
+    return name == body.inputs[1].name or (name in body.constants and bool(body.constants[name].all()))
 
 
 def _without_trailing_gaps(names: tuple[str, ...]) -> tuple[str, ...]:

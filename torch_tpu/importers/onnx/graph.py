@@ -84,7 +84,8 @@ class Graph:
         needed, kept = {port.name for port in self.outputs}, []
         for node in reversed(self.nodes):
             if needed.intersection(node.outputs):
-                kept.append(node)
+                unused = node.op == "MaxPool" and not needed.intersection(node.outputs[1:])
+                kept.append(replace(node, outputs=node.outputs[:1]) if unused else node)
                 needed.update(node.reads())
         constants = {name: value for name, value in self.constants.items() if name in needed}
         return replace(self, nodes=tuple(reversed(kept)), constants=constants)
@@ -93,6 +94,10 @@ class Graph:
 def derived_name(name: str, role: str) -> str:
     """A name for a value that the importer adds. The reader refuses NUL in names, so it clashes with none."""
     return f"{name}\0{role}"
+
+
+def is_derived(name: str) -> bool:
+    return "\0" in name
 
 
 def type_name(element_type: int) -> str:

@@ -1,11 +1,13 @@
 """The modules that an imported model is made of."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import nn
 
+from torch_tpu.importers.onnx.control import only_value
 from torch_tpu.importers.onnx.graph import DTYPES, Port
 from torch_tpu.ir.errors import TpuError, suggestion
 
@@ -49,9 +51,7 @@ class Choice(nn.Module):
         self.then_branch, self.else_branch = then_branch, else_branch
 
     def forward(self, condition: Any, *captured: Any) -> Any:
-        while isinstance(condition, list):
-            (condition,) = condition
-        return self.then_branch(*captured) if condition else self.else_branch(*captured)
+        return self.then_branch(*captured) if only_value(condition) else self.else_branch(*captured)
 
 
 class OnnxModel(nn.Module):
@@ -78,7 +78,10 @@ class OnnxModel(nn.Module):
         if len(args) + len(kwargs) != len(names) or any(name not in kwargs for name in names[len(args) :]):
             raise TpuError(f"The ONNX model takes the inputs {list(names)}. Pass each once, in order or by name.")
         given = [*args, *(kwargs[name] for name in names[len(args) :])]
-        results = self.nodes(*[self._checked(index, x) for index, x in enumerate(given)])
+        inputs = [self._checked(index, x) for index, x in enumerate(given)]
+        elsewhere = [x.device for x in inputs if x.device.type != "cpu"]
+        with elsewhere[0] if elsewhere else nullcontext():  # the tensors that ops make follow the inputs
+            results = self.nodes(*inputs)
         return results[0] if len(results) == 1 else results
 
     def _checked(self, index: int, x: Any) -> torch.Tensor:

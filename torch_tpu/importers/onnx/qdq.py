@@ -4,13 +4,14 @@ Each quantised value gets a float twin, and a node that makes its integers from 
 so pruning drops that node unless the graph really computes on the integers or returns them.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import ml_dtypes
 import numpy as np
 from onnx import helper
 
-from torch_tpu.importers.onnx.graph import Node, derived_name
+from torch_tpu.importers.onnx.graph import DTYPES, Node, Port, derived_name
 from torch_tpu.ir.errors import TpuError
 
 _MOVES_VALUES = {
@@ -47,9 +48,18 @@ class _Twin:
 
 
 class QdqRewriter:
-    def __init__(self, constants: dict[str, np.ndarray]) -> None:
+    def __init__(self, constants: dict[str, np.ndarray], inputs: Sequence[Port]) -> None:
         self.constants = constants
         self.twins: dict[str, _Twin] = {}
+        self.declared = {
+            x.name: helper.tensor_dtype_to_np_dtype(x.element_type) for x in inputs if x.element_type in DTYPES
+        }
+
+    def type_of(self, name: str) -> np.dtype | None:
+        """The type of a value, where import can tell."""
+        if name in self.twins:
+            return self.twins[name].grid.storage
+        return self.constants[name].dtype if name in self.constants else self.declared.get(name)
 
     def rewrite(self, node: Node) -> list[Node]:
         if node.op in ("QuantizeLinear", "DequantizeLinear"):
@@ -70,7 +80,9 @@ class QdqRewriter:
     def grid(self, node: Node, storage: np.dtype) -> _Grid:
         scale = self.constants[node.inputs[1]]
         zero_point = self.constants[node.inputs[2]] if node.input(2) else np.zeros(scale.shape, storage)
-        if not np.all(np.isfinite(scale) & (scale > 0)):
+        if storage.itemsize == 2 and scale.dtype.itemsize == 2:  # a 16-bit float cannot count 65,536 steps
+            scale = scale.astype(np.float32)
+        if not np.all(np.isfinite(scale) & ((scale > 0) | (node.inputs[0] in self.constants))):
             raise TpuError("a scale is zero, negative or not finite. Quantise the model again")
         if scale.ndim > 1 and scale.size > 1:
             raise TpuError("scales over several axes are not supported. Quantise per tensor or per channel")
@@ -101,7 +113,8 @@ class QdqRewriter:
         if source not in self.constants:
             return self.quantized(node, source, grid)
         scale, zero_point = _against(self.constants[source], grid)
-        steps = np.rint(self.constants[source] / scale).astype(np.float64) + zero_point.astype(np.float64)
+        quotients = self.constants[source] / np.where(scale == 0, np.ones_like(scale), scale)
+        steps = np.rint(quotients).astype(np.float64) + zero_point.astype(np.float64)
         self.constants[target] = steps.clip(grid.qmin, grid.qmax).astype(np.int64).astype(grid.storage)
         return []
 
@@ -110,27 +123,35 @@ class QdqRewriter:
         return [self.snap(node, source, real, grid), self.adopt(node, node.outputs[0], _Twin(real, source, grid))]
 
     def dequantize(self, node: Node) -> list[Node]:
-        source, target = node.inputs[0], node.outputs[0]
-        if to := node.attributes.get("output_dtype"):
-            uncast = derived_name(target, "uncast")
-            inner = replace(node, outputs=(uncast,), attributes=node.attributes | {"output_dtype": 0})
-            return [*self.dequantize(inner), Node("Cast", node.name, (uncast,), (target,), {"to": to})]
-        twin = self.twins.get(source)
-        typed = self.constants.get(source, self.constants.get(node.input(2)))
-        if typed is None and twin is None:
+        storage = self.type_of(node.input(2)) if self.type_of(node.inputs[0]) is None else self.type_of(node.inputs[0])
+        if storage is None:
             return [node]  # the integers' type shows only when the model runs
-        grid = self.grid(node, typed.dtype if typed is not None else twin.grid.storage)  # type: ignore[union-attr]
-        if twin is not None and twin.grid.decodes_like(grid):
-            return [Node("Identity", node.name, (twin.real,), (target,))]
-        is_bias = grid.storage.itemsize > 2
-        real = target if is_bias else derived_name(target, "real")
-        nodes = [] if is_bias else [self.snap(node, real, target, grid)]
-        if source not in self.constants:
-            return [self.apply(":Real", node, source, real, grid), *nodes]
-        scale, zero_point = _against(self.constants[source], grid)
-        steps = self.constants[source].astype(np.float32) - zero_point.astype(np.float32)
-        self.constants[real] = np.asarray((steps * scale.astype(np.float32)).astype(scale.dtype))
-        return nodes
+        grid, target = self.grid(node, storage), node.outputs[0]
+        own = helper.np_dtype_to_tensor_dtype(self.constants[node.inputs[1]].dtype)
+        to = node.attributes.get("output_dtype") or own
+        if to == helper.np_dtype_to_tensor_dtype(grid.scale.dtype):
+            return self.decoded(node, target, grid)
+        uncast = derived_name(target, "uncast")
+        return [*self.decoded(node, uncast, grid), Node("Cast", node.name, (uncast,), (target,), {"to": to})]
+
+    def decoded(self, node: Node, target: str, grid: _Grid) -> list[Node]:
+        source, real = node.inputs[0], derived_name(target, "real")
+        if source in self.twins and self.twins[source].grid.decodes_like(grid):
+            return [Node("Identity", node.name, (self.twins[source].real,), (target,))]
+        nodes, is_snapped = [], grid.storage.itemsize <= 2  # a wider one is a bias
+        if source in self.constants:
+            scale, zero_point = _against(self.constants[source], grid)
+            steps = self.constants[source].astype(np.float32) - zero_point.astype(np.float32)
+            self.constants[real] = np.asarray((steps * scale.astype(np.float32)).astype(scale.dtype))
+            mirrored = np.where(scale < 0, zero_point - steps, grid.qmin)
+            is_snapped = is_snapped and bool(np.all((mirrored >= grid.qmin) & (mirrored <= grid.qmax)))
+            grid = replace(grid, scale=_positive(grid.scale))
+        else:
+            nodes.append(self.apply(":Real", node, source, real, grid))
+        return [
+            *nodes,
+            self.snap(node, real, target, grid) if is_snapped else Node("Identity", node.name, (real,), (target,)),
+        ]
 
     def narrow(self, node: Node, twin: _Twin) -> list[Node]:
         """A Clip on the integers is how Brevitas writes fewer than eight bits."""
@@ -162,6 +183,11 @@ class QdqRewriter:
         reals = tuple(derived_name(name, "real") for name in outputs)
         integers = [self.adopt(node, name, _Twin(real, real, grid)) for name, real in zip(outputs, reals, strict=True)]
         return [replace(node, inputs=inputs, outputs=reals), *integers]
+
+
+def _positive(scale: np.ndarray) -> np.ndarray:
+    """A weight's channel with a scale of zero is all zeros, which any scale can hold."""
+    return np.where(scale == 0, np.abs(scale).max() or 1, np.abs(scale)).astype(scale.dtype)
 
 
 def _against(values: np.ndarray, grid: _Grid) -> tuple[np.ndarray, np.ndarray]:

@@ -30,13 +30,18 @@ class _Expansion:
         scale = self.add("Mul", self.node.inputs[1], self.node.inputs[4])
         return self.add("DequantizeLinear", self.node.inputs[index], scale, axis=axis)
 
-    def finish(self, result: str, scale: int) -> None:
-        """Quantises by the scale at input `scale` and the zero point after it, or leaves floats if there is none."""
-        grid = (self.node.input(scale), self.node.input(scale + 1))
-        if grid[0]:
-            self.add("QuantizeLinear", result, *grid, output=self.node.outputs[0])
-        else:
+    def finish(self, result: str, index: int, like: int = 0) -> None:
+        """Quantises by the scale at input `index` and the zero point after it, or leaves floats if there is none.
+
+        With no zero point, the result has the type of the operand at `like`.
+        """
+        scale, zero_point = self.node.input(index), self.node.input(index + 1)
+        if not scale:
             self.add("Identity", result, output=self.node.outputs[0])
+            return
+        typed = self.node.input(like + 2) or self.node.inputs[like]
+        zero_point = zero_point or self.add("CastLike", self.add("Sub", scale, scale), typed)
+        self.add("QuantizeLinear", result, scale, zero_point, output=self.node.outputs[0])
 
     def attributes(self) -> dict[str, Any]:
         return {key: value for key, value in self.node.attributes.items() if key != "channels_last"}
@@ -64,12 +69,18 @@ def _unary(e: _Expansion) -> None:
     e.finish(e.add(e.node.op.rpartition("QLinear")[2], e.real(0), **e.attributes()), 3)
 
 
+def _softmax(e: _Expansion) -> None:
+    e.finish(e.add("Softmax", e.real(0), **{"axis": -1} | e.attributes()), 3)
+
+
 def _concat(e: _Expansion) -> None:
-    e.finish(e.add("Concat", *[e.real(first) for first in range(2, len(e.node.inputs), 3)], **e.attributes()), 0)
+    e.finish(
+        e.add("Concat", *[e.real(first) for first in range(2, len(e.node.inputs), 3)], **e.attributes()), 0, like=2
+    )
 
 
 def _where(e: _Expansion) -> None:
-    e.finish(e.add("Where", e.node.inputs[0], e.real(1), e.real(4)), 7)
+    e.finish(e.add("Where", e.node.inputs[0], e.real(1), e.real(4)), 7, like=1)
 
 
 EXPANSIONS: dict[str, tuple[Callable[[_Expansion], None] | None, tuple[str, ...]]] = {
@@ -80,7 +91,7 @@ EXPANSIONS: dict[str, tuple[Callable[[_Expansion], None] | None, tuple[str, ...]
     "com.microsoft.QLinearMul": (_binary, ()),
     "com.microsoft.QLinearSigmoid": (_unary, ()),
     "com.microsoft.QLinearLeakyRelu": (_unary, ("alpha",)),
-    "com.microsoft.QLinearSoftmax": (_unary, ("axis", "opset")),
+    "com.microsoft.QLinearSoftmax": (_softmax, ("axis", "opset")),
     "com.microsoft.QLinearGlobalAveragePool": (_unary, ()),
     "com.microsoft.QLinearAveragePool": (_unary, (*_WINDOW, "ceil_mode", "count_include_pad")),
     "com.microsoft.QLinearConcat": (_concat, ("axis",)),

@@ -1,10 +1,11 @@
 """Parses an ONNX file and its external data into a Graph, refusing whatever is damaged, cyclic or too large."""
 
+import copy
+import graphlib
 import heapq
 import itertools
 import math
 import os
-from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -12,9 +13,12 @@ from typing import Any
 import numpy as np
 import onnx
 import onnx.inliner
+import onnx.version_converter
 from google.protobuf.message import DecodeError
 
 from torch_tpu.importers.onnx.graph import Graph, Node, Port, derived_name
+from torch_tpu.importers.onnx.support import DYNAMIC_QUANTISATION, supported_ops
+from torch_tpu.importers.onnx.upgrading import OLDEST_OPSET, upgraded
 from torch_tpu.ir.errors import TpuError
 from torch_tpu.ir.files import PathLike
 
@@ -22,6 +26,10 @@ MAX_FILE_BYTES = 2**31  # protobuf's own limit: larger models keep their weights
 MAX_NODES = 100_000
 MAX_NESTING = 16
 _CONSTANT_TYPES = {"value_float": np.float32, "value_floats": np.float32, "value_int": np.int64, "value_ints": np.int64}
+_FAULTS = (
+    *(ValueError, TypeError, LookupError, RuntimeError),
+    *(onnx.checker.ValidationError, onnx.shape_inference.InferenceError, onnx.version_converter.ConvertError),
+)
 
 
 def read_graph(path: PathLike) -> Graph:
@@ -42,6 +50,23 @@ class _Reader:
 
     def read(self) -> Graph:
         model = self.parse()
+        self.use_opsets(model)
+        functions = {(function.domain, function.name, function.overload): function for function in model.functions}
+        if self.count_nodes(model.graph.node, functions, {}, 0) > MAX_NODES:
+            raise TpuError(f"{self.path} is over the limit of {MAX_NODES:,} nodes. Split the model.")
+        try:
+            if functions:
+                model = onnx.inliner.inline_local_functions(model)
+            graph = self.whole_graph(model)  # onnx's converters are given only what has passed these checks
+            restated = self.restated(model)
+            if restated is not model:
+                self.use_opsets(restated)
+                graph = self.whole_graph(restated)
+        except _FAULTS as error:
+            raise self.damaged(_first_line(error)) from error
+        return graph
+
+    def use_opsets(self, model: onnx.ModelProto) -> None:
         self.opsets = {"" if entry.domain == "ai.onnx" else entry.domain: entry.version for entry in model.opset_import}
         if not model.graph.output or not self.opsets:
             raise self.damaged("it has no outputs or no opset, so it may be truncated")
@@ -51,15 +76,21 @@ class _Reader:
                 f"{onnx.defs.onnx_opset_version()}. Upgrade onnx, or export for an older opset."
             )
         self.context.ir_version, self.context.opset_imports = onnx.IR_VERSION, self.opsets
-        functions = {(function.domain, function.name, function.overload): function for function in model.functions}
-        if self.count_nodes(model.graph.node, functions, {}, 0) > MAX_NODES:
-            raise TpuError(f"{self.path} is over the limit of {MAX_NODES:,} nodes. Split the model.")
+
+    def restated(self, model: onnx.ModelProto) -> onnx.ModelProto:
+        opset = self.opsets.get("", 0)
         try:
-            if functions:
-                model = onnx.inliner.inline_local_functions(model)
-            graph = self.graph(model.graph, None)
-        except (ValueError, TypeError, KeyError, RuntimeError, onnx.checker.ValidationError) as error:
-            raise self.damaged(str(error).strip().partition("\n")[0].rstrip(".")) from error
+            return upgraded(model, opset, {*supported_ops(), *DYNAMIC_QUANTISATION})
+        except _FAULTS as error:
+            if opset >= OLDEST_OPSET:
+                return model  # the ops that have no body for this case are then listed as unsupported
+            raise TpuError(
+                f"{self.path} is in opset {opset}, and onnx.version_converter cannot upgrade it: {_first_line(error)}. "
+                f"Export it for opset {OLDEST_OPSET} or later."
+            ) from error
+
+    def whole_graph(self, model: onnx.ModelProto) -> Graph:
+        graph = self.graph(model.graph, None)
         if missing := graph.free_names():
             raise self.damaged(f"nothing produces the value {missing[0]!r}")
         return graph.pruned()
@@ -126,6 +157,8 @@ class _Reader:
         if not all(isinstance(text, str) for text in (domain, name, proto.op_type, *proto.input)):
             raise self.damaged("a node's name is not text")
         attributes = {attribute.name: self.attribute(attribute, names) for attribute in proto.attribute}
+        if "dtype" in attributes and not domain:  # ops know that keyword as their input's type
+            attributes["to"] = attributes.pop("dtype")
         opset = self.opsets.get(domain, 0)
         holds_data = any(isinstance(value, Graph | np.ndarray) for value in attributes.values())
         is_standard = not proto.domain and onnx.defs.has(proto.op_type, opset)
@@ -147,55 +180,44 @@ class _Reader:
     def array(self, tensor: onnx.TensorProto) -> np.ndarray:
         if any(size < 0 for size in tensor.dims) or math.prod(tensor.dims) > 2**40:
             raise self.damaged(f"the tensor {tensor.name!r} has the shape {list(tensor.dims)}")
-        if tensor.data_location == onnx.TensorProto.EXTERNAL:
-            data = self.external_data(tensor)
-            tensor = onnx.TensorProto(dims=tensor.dims, data_type=tensor.data_type, raw_data=data)
-        return np.array(onnx.numpy_helper.to_array(tensor))
+        is_external = onnx.external_data_helper.uses_external_data(tensor)
+        return np.array(self.external_array(tensor) if is_external else onnx.numpy_helper.to_array(tensor))
 
-    def external_data(self, tensor: onnx.TensorProto) -> bytes:
-        entries = {entry.key: entry.value for entry in tensor.external_data}
-        location = entries.get("location", "")
-        file = Path(os.path.realpath(self.path.parent / location))
-        # A download cache links both the model and its data to one other folder.
-        folders = (Path(os.path.realpath(self.path.parent)), Path(os.path.realpath(self.path)).parent)
-        climbs = os.path.isabs(location) or os.path.normpath(location).split(os.sep)[0] == os.pardir
-        if climbs or not any(file.is_relative_to(folder) for folder in folders):
-            raise TpuError(
-                f"{self.path}: the external data {location!r} of {tensor.name!r} is outside the model's folder. "
-                "Save the model again with its data beside it."
-            )
-        most = math.prod(tensor.dims) * onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize
+    def external_array(self, tensor: onnx.TensorProto) -> np.ndarray:
+        """onnx follows no link, and a download cache links both the model and its data into one other folder."""
+        location = next((entry.value for entry in tensor.external_data if entry.key == "location"), "")
+        file, beside_target = Path(os.path.realpath(self.path.parent / location)), self.path.resolve().parent
+        folder = beside_target if file.is_relative_to(beside_target) else self.path.parent.resolve()
+        tensor = copy.copy(tensor)
+        tensor.external_data.add(key="location", value=os.path.relpath(file, folder))
         try:
-            if not file.is_file():
-                raise TpuError(f"{self.path}: its external data {location!r} is missing. Copy it beside the model.")
-            size, offset = file.stat().st_size, int(entries.get("offset", 0))
-            length = int(entries.get("length", min(most, size - offset)))
-            if offset < 0 or not 0 <= length <= min(most, size - offset):
-                raise self.damaged(f"its external data {location!r} is truncated, or does not match {tensor.name!r}")
-            with open(file, "rb") as stream:
-                stream.seek(offset)
-                return stream.read(length)
-        except OSError as error:
-            raise TpuError(f"Cannot read the external data {file}: {error.strerror}. Check the file.") from error
+            return onnx.numpy_helper.to_array(tensor, str(folder))
+        except (onnx.checker.ValidationError, OSError) as error:
+            raise TpuError(
+                f"{self.path}: its external data {location!r} is missing, or outside the model's folder. "
+                f"Copy it beside the model. (onnx says: {error})"
+            ) from error
+        except ValueError as error:
+            raise self.damaged(f"its external data {location!r} is truncated, or does not match its tensor") from error
 
     def in_running_order(self, nodes: list[Node]) -> Iterator[Node]:
         """Keeps the file's order wherever it is already right."""
         producer = {name: index for index, node in enumerate(nodes) for name in node.outputs}
-        waiting = [{producer[name] for name in node.reads() if name in producer} for node in nodes]
-        users = defaultdict(list)
-        for index, sources in enumerate(waiting):
-            for source in sources:
-                users[source].append(index)
-        ready = [index for index, sources in enumerate(waiting) if not sources]
-        while ready:
-            index = heapq.heappop(ready)
-            yield nodes[index]
-            for user in users[index]:
-                waiting[user].remove(index)
-                if not waiting[user]:
-                    heapq.heappush(ready, user)
-        if stuck := [node.name for node, sources in zip(nodes, waiting, strict=True) if sources]:
-            raise self.damaged(f"it is cyclic, at or before the node {stuck[0]!r}")
+        sources = ([producer[name] for name in node.reads() if name in producer] for node in nodes)
+        sorter, ready = graphlib.TopologicalSorter(dict(enumerate(sources))), list[int]()
+        try:
+            sorter.prepare()
+        except graphlib.CycleError as error:
+            raise self.damaged(f"it is cyclic at the node {nodes[error.args[1][0]].name!r}") from None
+        while sorter.is_active():
+            for index in sorter.get_ready():
+                heapq.heappush(ready, index)
+            sorter.done(first := heapq.heappop(ready))
+            yield nodes[first]
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0].rstrip(".")
 
 
 def _port(value: onnx.ValueInfoProto, names: dict[str, str]) -> Port:

@@ -1,6 +1,7 @@
 """One sweep over a graph that evaluates constant nodes and restates quantised ones, followed by the fusions."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -10,34 +11,47 @@ from onnx import helper
 from torch_tpu.importers.onnx import qlinear
 from torch_tpu.importers.onnx.building import blaming, tensor_layer
 from torch_tpu.importers.onnx.fusing import fuse
-from torch_tpu.importers.onnx.graph import Graph, Node, to_array
+from torch_tpu.importers.onnx.graph import Graph, Node, Port, to_array
+from torch_tpu.importers.onnx.ops.randomness import RANDOM_OPS
 from torch_tpu.importers.onnx.qdq import QdqRewriter
 from torch_tpu.importers.onnx.registry import OPS
+from torch_tpu.importers.onnx.support import require_supported
 from torch_tpu.ir.errors import TpuError
 
 MAX_FOLDED_BYTES = 2**32  # over all the constants that import computes
-_SIZED_BY_VALUES = {"ConstantOfShape", "Expand", "Tile", "Range", "Pad", "Resize", "OneHot"}
-_NEVER_FOLDED = {":FakeQuant", "If", "SplitToSequence", "SequenceConstruct"}
+_SIZED_BY_VALUES = {"ConstantOfShape", "Expand", "Tile", "Range", "Pad", "Resize", "OneHot", "AffineGrid", "Col2Im"}
+_SIZED_BY_VALUES |= {"MaxUnpool", "DFT", "STFT", "MelWeightMatrix"}
+_NEVER_FOLDED = {":FakeQuant", "SplitToSequence", "SequenceConstruct", "SequenceEmpty", *RANDOM_OPS}
 
 
-def simplify(graph: Graph, outer: dict[str, np.ndarray] | None = None) -> Graph:
-    sweep = _Sweep((outer or {}) | graph.constants)
+def simplify(graph: Graph, path: str, outer: dict[str, np.ndarray] | None = None) -> Graph:
+    """`path` names the file in errors, and `outer` holds the constants around a branch."""
+    require_supported(graph, path)
+    sweep = _Sweep((outer or {}) | graph.constants, graph.inputs, path)
     for node in graph.nodes:
         sweep.visit(node)
     return fuse(replace(graph, nodes=tuple(sweep.nodes), constants=sweep.constants).pruned()).pruned()
 
 
 class _Sweep:
-    def __init__(self, constants: dict[str, np.ndarray]) -> None:
-        self.constants = constants
+    def __init__(self, constants: dict[str, np.ndarray], inputs: Sequence[Port], path: str) -> None:
+        self.constants, self.path = constants, path
         self.nodes: list[Node] = []
-        self.qdq = QdqRewriter(constants)
+        self.qdq = QdqRewriter(constants, inputs)
         self.folded_bytes = 0
 
     def visit(self, node: Node) -> None:
-        if node.op == "If":
-            self.visit_choice(node)
-            return
+        if node.op == "If" and node.inputs[0] in self.constants:
+            self.inline(node, node.attributes["then_branch" if self.constants[node.inputs[0]].any() else "else_branch"])
+        elif node.branches():
+            inner = {key: simplify(branch, self.path, self.constants) for key, branch in node.branches().items()}
+            self.nodes.append(replace(node, attributes=node.attributes | inner))
+        else:
+            self.restate(
+                replace(node, op=":MaxPoolWithPlaces") if node.op == "MaxPool" and any(node.outputs[1:]) else node
+            )
+
+    def restate(self, node: Node) -> None:
         with blaming(node):
             for part in qlinear.expand(node):
                 for restated in self.qdq.rewrite(self.with_known_type(part)):
@@ -48,18 +62,15 @@ class _Sweep:
                         self.nodes.append(restated)
 
     def with_known_type(self, node: Node) -> Node:
-        """A CastLike against a constant is a Cast, which arithmetic on sizes can pass through."""
-        if node.op != "CastLike" or node.inputs[1] not in self.constants:
+        """A CastLike against a known type is a Cast, which folds, and which arithmetic on sizes can pass through."""
+        if node.op != "CastLike" or (dtype := self.qdq.type_of(node.inputs[1])) is None:
             return node
-        to = helper.np_dtype_to_tensor_dtype(self.constants[node.inputs[1]].dtype)
-        return replace(node, op="Cast", inputs=node.inputs[:1], attributes={"to": to})
+        return replace(
+            node, op="Cast", inputs=node.inputs[:1], attributes={"to": helper.np_dtype_to_tensor_dtype(dtype)}
+        )
 
-    def visit_choice(self, node: Node) -> None:
-        if node.inputs[0] not in self.constants:
-            branches = {key: simplify(branch, self.constants) for key, branch in node.branches().items()}
-            self.nodes.append(replace(node, attributes=branches))
-            return
-        branch = node.attributes["then_branch" if self.constants[node.inputs[0]].any() else "else_branch"]
+    def inline(self, node: Node, branch: Graph) -> None:
+        require_supported(branch, self.path)
         self.constants.update(branch.constants)
         for inner in branch.nodes:
             self.visit(inner)

@@ -7,8 +7,11 @@ from torch_tpu.importers.onnx.ops import (  # noqa: F401
     movement,
     normalisation,
     quantisation,
+    randomness,
     recurrent,
     reductions,
     resize,
+    sampling,
+    signals,
     windows,
 )

@@ -74,6 +74,11 @@ def variadic(*operands: Tensor, op: str) -> Tensor:
     return result / len(operands) if op == "Mean" else result
 
 
+@op("BitShift", limit=only(direction=("LEFT", "RIGHT")))
+def bit_shift(x: Tensor, amounts: Tensor, *, direction: str) -> Tensor:
+    return x << amounts if direction == "LEFT" else x >> amounts
+
+
 @op("Where")
 def where(condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
     return torch.where(condition, a, b)
@@ -168,6 +173,11 @@ def _unknown_target(node: Node) -> str | None:
 def cast(x: Tensor, *, to: int, saturate: int = 1, round_mode: str = "up") -> Tensor:
     """`saturate` and `round_mode` concern only the eight-bit float types, which are refused."""
     return x.to(DTYPES[to])
+
+
+@op("BitCast", limit=_unknown_target)
+def bit_cast(x: Tensor, *, to: int) -> Tensor:
+    return x.view(DTYPES[to])
 
 
 @op("CastLike")

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch_tpu.importers.onnx.ops.movement import as_scalar
 from torch_tpu.importers.onnx.registry import only, op
 
-_REDUCTIONS = {"add": "sum", "mul": "prod", "max": "amax", "min": "amin"}
+_REDUCTIONS = {"add": "sum", "mul": "prod", "max": "amax", "min": "amin", "mean": "mean"}
 
 
 def _from_start(indices: Tensor, count: int) -> Tensor:
@@ -90,3 +90,44 @@ def top_k(x: Tensor, k: Any, *, axis: int = -1, largest: int = 1, sorted: int = 
     """The standard gives ties to the lower index, which `torch.topk` does not promise."""
     values, indices = x.sort(dim=axis, descending=bool(largest), stable=True)
     return values.narrow(axis, 0, as_scalar(k)), indices.narrow(axis, 0, as_scalar(k))
+
+
+@op("TensorScatter", limit=only(mode=("linear", "circular")))
+def tensor_scatter(
+    cache: Tensor, update: Tensor, starts: Tensor | None = None, *, axis: int = -2, mode: str = "linear"
+) -> Tensor:
+    """Each row of the batch has a start of its own."""
+    axis, steps = axis % cache.dim(), torch.arange(update.shape[axis])
+    rows = []
+    for row in range(cache.shape[0]):
+        places = steps if starts is None else steps + starts[row]
+        places = places % cache.shape[axis] if mode == "circular" else places
+        rows.append(cache[row : row + 1].index_copy(axis, places, update[row : row + 1]))
+    return torch.cat(rows)
+
+
+@op("ReverseSequence")
+def reverse_sequence(x: Tensor, lengths: Tensor, *, batch_axis: int = 1, time_axis: int = 0) -> Tensor:
+    steps = torch.arange(x.shape[time_axis])[:, None]
+    places = torch.where(steps < lengths, lengths - 1 - steps, steps).movedim(0, time_axis)
+    return x.gather(time_axis, places.reshape(*places.shape, *[1] * (x.dim() - 2)).expand(x.shape))
+
+
+@op("NonZero")
+def non_zero(x: Tensor) -> Tensor:
+    return x.nonzero().T
+
+
+@op("Compress")
+def compress(x: Tensor, condition: Tensor, *, axis: int | None = None) -> Tensor:
+    places = condition.nonzero()[:, 0]
+    return (x.flatten() if axis is None else x).index_select(axis or 0, places)
+
+
+@op("Unique", max_outputs=4)
+def unique(x: Tensor, *, axis: int | None = None, sorted: int = 1) -> Any:
+    """Gives the values, where each first stands, which of them each element is, and their counts."""
+    values, inverse, counts = torch.unique(x.flatten() if axis is None else x, True, True, True, axis)
+    firsts = torch.zeros_like(counts).scatter_reduce(0, inverse, torch.arange(len(inverse)), "amin", include_self=False)
+    order = torch.arange(len(counts)) if sorted else firsts.argsort()
+    return values.index_select(axis or 0, order), firsts[order], order.argsort()[inverse], counts[order]

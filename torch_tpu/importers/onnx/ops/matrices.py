@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from torch_tpu.importers.onnx.graph import DTYPES
 from torch_tpu.importers.onnx.ops.movement import as_list
 from torch_tpu.importers.onnx.registry import op
 
@@ -48,6 +49,16 @@ def gemm(
 @op("Einsum")
 def einsum(*operands: Tensor, equation: str) -> Tensor:
     return torch.einsum(equation.replace(" ", ""), *operands).to(operands[0].dtype)
+
+
+@op("Det")
+def determinant(x: Tensor) -> Tensor:
+    return torch.linalg.det(x.float() if x.dtype.itemsize < 4 else x).to(x.dtype)
+
+
+@op("EyeLike")
+def eye_like(x: Tensor, *, k: int = 0, to: int = 0) -> Tensor:
+    return (torch.arange(x.shape[1]) - torch.arange(x.shape[0])[:, None] == k).to(DTYPES[to] if to else x.dtype)
 
 
 def _factor(a: Tensor, first: Any, second: Any) -> float | None:

@@ -191,9 +191,25 @@ def split_to_sequence(x: Tensor, split: Any = None, *, axis: int = 0, keepdims: 
     return x.split(split, axis)
 
 
-@op("SequenceConstruct")
-def sequence_construct(*parts: Tensor) -> Any:
+@op("SequenceConstruct", "SequenceEmpty")
+def sequence_construct(*parts: Tensor, to: int = 0) -> Any:
     return parts
+
+
+@op("SequenceInsert", lists=("position",))
+def sequence_insert(sequence: Sequence[Tensor], x: Tensor, position: Any = None) -> Any:
+    index = len(sequence) if position is None else as_scalar(position)
+    return *sequence[:index], x, *sequence[index:]
+
+
+@op("SequenceErase", lists=("position",))
+def sequence_erase(sequence: Sequence[Tensor], position: Any = -1) -> Any:
+    return *sequence[: as_scalar(position)], *sequence[as_scalar(position) :][1:]
+
+
+@op("SequenceLength")
+def sequence_length(sequence: Sequence[Tensor]) -> Tensor:
+    return torch.tensor(len(sequence))
 
 
 @op("SequenceAt", lists=("position",))

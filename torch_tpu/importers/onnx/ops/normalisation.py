@@ -146,9 +146,13 @@ def _log_softmax(x: Tensor, axis: int) -> Tensor:
     return (shifted - shifted.exp().scatter(axis, place, 0.0).sum(axis, keepdim=True).log1p()).to(x.dtype)
 
 
-@op("Softmax", "LogSoftmax")
+def _hardmax(x: Tensor, axis: int) -> Tensor:
+    return torch.zeros_like(x).scatter(axis, x.argmax(axis, keepdim=True), 1.0)
+
+
+@op("Softmax", "LogSoftmax", "Hardmax")
 def softmax(x: Tensor, *, axis: int | None = None, op: str, opset: int) -> Tensor:
-    function = F.softmax if op == "Softmax" else _log_softmax
+    function: Any = {"Softmax": F.softmax, "LogSoftmax": _log_softmax, "Hardmax": _hardmax}[op]
     if opset >= 13:
         return function(x, -1 if axis is None else axis)
     axis = 1 if axis is None else axis  # older opsets normalise over every axis from this one on

@@ -16,6 +16,7 @@ def _on_axis(values: Tensor, x: Tensor, axis: int) -> Tensor:
 
 @op(":FakeQuant")
 def quantiser(x: Tensor, scale: Tensor, zero_point: Tensor, *, axis: int, qmin: int, qmax: int) -> Tensor:
+    x = x.float() if x.dtype.itemsize < scale.dtype.itemsize else x
     return fake_quant(x, _on_axis(scale, x, axis), _on_axis(zero_point, x, axis), qmin, qmax, "half_even")
 
 
@@ -56,7 +57,7 @@ def quantize(
 ) -> Tensor:
     """Only for scales that the graph computes: a node with constant ones becomes a quantiser."""
     dtype = zero_point.dtype if zero_point is not None else DTYPES[output_dtype] if output_dtype else torch.uint8
-    steps = torch.round(x / _on_axis(scale, x, axis)).float()
+    steps = torch.round((x.float() if dtype.itemsize > 1 else x) / _on_axis(scale, x, axis)).float()
     steps = steps if zero_point is None else steps + _on_axis(zero_point, x, axis)
     return steps.clamp(torch.iinfo(dtype).min, torch.iinfo(dtype).max).to(dtype)
 

@@ -60,11 +60,16 @@ def arg_extreme(x: Tensor, *, axis: int = 0, keepdims: int = 1, select_last_inde
     return find(x, axis, bool(keepdims))
 
 
-@op("CumSum", lists=("axis",))
-def cumulative_sum(x: Tensor, axis: Any, *, exclusive: int = 0, reverse: int = 0) -> Tensor:
-    axis = as_scalar(axis)
+@op("CumSum", "CumProd", lists=("axis",))
+def cumulative_sum(x: Tensor, axis: Any, *, exclusive: int = 0, reverse: int = 0, op: str = "CumSum") -> Tensor:
+    axis, (accumulate, start) = as_scalar(axis), (torch.cumsum, 0) if op == "CumSum" else (torch.cumprod, 1)
     x = x.flip(axis) if reverse else x
     if exclusive and x.shape[axis] > 0:
-        x = torch.cat([torch.zeros_like(x.narrow(axis, 0, 1)), x.narrow(axis, 0, x.shape[axis] - 1)], axis)
-    total = x.cumsum(axis, dtype=x.dtype)
+        x = torch.cat([torch.full_like(x.narrow(axis, 0, 1), start), x.narrow(axis, 0, x.shape[axis] - 1)], axis)
+    total = accumulate(x, axis, dtype=x.dtype)
     return total.flip(axis) if reverse else total
+
+
+@op("LogCumSumExp")
+def log_cumulative_sum_exp(x: Tensor, *, axis: int = 0) -> Tensor:
+    return _real(x).logcumsumexp(axis).to(x.dtype)

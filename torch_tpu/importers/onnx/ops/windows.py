@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -154,6 +155,29 @@ class _Pooling:
         channels = padded.shape[1]
         weight = torch.full([channels, 1, *self.kernel], 1 / math.prod(self.kernel), dtype=padded.dtype)
         return _CONVOLUTIONS[self.rank - 1](padded, weight, None, self.strides, 0, self.dilations, channels)
+
+
+@op(":MaxPoolWithPlaces", max_outputs=2)
+def max_pool_with_places(
+    x: Tensor,
+    *,
+    kernel_shape: list[int],
+    auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
+    dilations: Sizes = None,
+    pads: Sizes = None,
+    storage_order: int = 0,
+    strides: Sizes = None,
+) -> Any:
+    """The places count through the whole input, and with `storage_order` through each image by columns."""
+    pool = _Pooling(x, kernel_shape, strides, dilations, auto_pad, pads, ceil_mode)
+    run = (F.max_pool1d, F.max_pool2d, F.max_pool3d)[pool.rank - 1]
+    padded = pad_axes(x if x.is_floating_point() else x.float(), pool.begins, pool.reach(), value=-math.inf)
+    values, places = run(padded, pool.kernel, pool.strides, 0, pool.dilations, return_indices=True)
+    numbers = torch.arange(x.numel()).reshape(*x.shape[:2], *(pool.sizes[::-1] if storage_order else pool.sizes))
+    numbers = numbers.permute(0, 1, *range(x.dim() - 1, 1, -1)) if storage_order else numbers
+    numbers = pad_axes(numbers, pool.begins, pool.reach()).flatten(2)
+    return values.to(x.dtype), numbers.gather(2, places.flatten(2)).reshape(places.shape)
 
 
 @op("MaxPool", limit=_refused_window)
