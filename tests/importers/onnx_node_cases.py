@@ -101,23 +101,24 @@ def outcome(op):
 def page():
     rows = {op: outcome(op) for op in supported_ops()}
     passed, total = (sum(row[column] for row in rows.values()) for column in (0, 1))
+    opening = f"""\
+This page says whether `from_onnx` reads an op. To try a whole file, run `torch-tpu check net.onnx`, which lists
+every node that is refused or would stay on the host. [Importing models](importing.md#onnx) has the rest.
+
+The {len(rows)} ops below are read in opsets {OLDEST_OPSET} to {onnx.defs.onnx_opset_version()}.
+An older file is first upgraded by `onnx.version_converter`.
+Any other op that the standard defines by a function, such as HannWindow or SoftmaxCrossEntropyLoss, is read as
+that function's body. Ops on strings, optional values, `ai.onnx.ml` and dynamic quantisation are refused.
+
+A *case* is one of the standard's own tests, in `onnx.backend.test` (onnx {onnx.__version__}), run in eager mode.
+Of {total}, {passed} pass, and {total - passed} are refused with a `TpuError` that names the variant.
+Those of Bernoulli and of the inverse DFT are left out, since they record random numbers and rounding noise.
+`python -m tests.importers.onnx_node_cases` writes this page.
+"""
     lines = [
         "# ONNX ops",
         "",
-        "This page says whether `from_onnx` reads an op. To try a whole file, run `torch-tpu check net.onnx`, which lists",
-        "every node that is refused or would stay on the host. [Importing models](importing.md#onnx) has the rest.",
-        "",
-        f"The {len(rows)} ops below are read in opsets {OLDEST_OPSET} to {onnx.defs.onnx_opset_version()}, and an older "
-        "file is first upgraded by `onnx.version_converter`.",
-        "Any other op that the standard defines by a function, such as HannWindow or SoftmaxCrossEntropyLoss, is read as",
-        "that function's body. Ops on strings, optional values, `ai.onnx.ml` and dynamic quantisation are refused.",
-        "",
-        f"A *case* is one of the standard's own tests, in `onnx.backend.test` (onnx {onnx.__version__}), run in eager mode.",
-        f"Of {total}, {passed} pass, and {total - passed} are refused with a `TpuError` that names the variant. Those of "
-        "Bernoulli and of",
-        "the inverse DFT are left out, since they record random numbers and rounding noise.",
-        "`python -m tests.importers.onnx_node_cases` writes this page.",
-        "",
+        opening,
         "| Op | Cases passed | Refused |",
         "|---|---|---|",
         *(f"| {op} | {f'{row[0]} of {row[1]}' if row[1] else 'no case'} | {row[2]} |" for op, row in rows.items()),

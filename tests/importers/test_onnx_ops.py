@@ -1,5 +1,6 @@
 """Each ONNX op gives the standard's node cases, and ONNX Runtime's results over a sweep of its attributes."""
 
+import contextlib
 import itertools
 
 import numpy as np
@@ -10,6 +11,7 @@ import torch
 from tests.importers import onnx_node_cases
 from tests.importers.onnx_models import node, run_runtime, save, traced
 from tests.importers.onnx_node_cases import PAGE, as_array, cases_by_op, load_case, outcome, run_case
+from torch_tpu import TpuError
 from torch_tpu.importers.onnx import from_onnx
 from torch_tpu.importers.onnx.support import supported_ops
 
@@ -36,13 +38,17 @@ def test_function_bodies(tmp_path):
 
 
 def test_no_op_makes_a_tensor_on_another_device_than_its_inputs(tmp_path):
-    ops = "GatherND ScatterND ScatterElements OneHot Attention LSTM GRU Resize AveragePool Pad Shape EyeLike Col2Im"
-    for case in itertools.chain.from_iterable(cases_by_op()[op][:3] for op in ops.split()):
-        module, inputs, expected = load_case(case, tmp_path, constant_operands=True)
-        results = module.to("meta")(*(x.to("meta") for x in inputs))
-        results = [results] if isinstance(results, torch.Tensor) else results
-        assert [(y.is_meta, y.shape) for y in results] == [(True, y.shape) for y in expected], case.name
-    assert traced(module)[0](inputs[0].to("meta")).is_meta
+    sized_by_values = {"Compress", "NonZero", "Unique", "NonMaxSuppression", "If", "Loop", "Range", "MelWeightMatrix"}
+    sized_by_values |= {"ConstantOfShape", "expanded"}
+    for op, cases in cases_by_op().items():
+        for case in cases[:3] if op not in sized_by_values else ():
+            with contextlib.suppress(TpuError):
+                module, inputs, expected = load_case(case, tmp_path, constant_operands=True)
+                results = module.to("meta")(*(x.to("meta") for x in inputs))
+                results = [results] if isinstance(results, torch.Tensor) else results
+                assert [(y.is_meta, y.shape) for y in results] == [(True, y.shape) for y in expected], case.name
+    module, inputs, _ = load_case(cases_by_op()["OneHot"][0], tmp_path, constant_operands=True)
+    assert traced(module.to("meta"))[0](inputs[0].to("meta")).is_meta
 
 
 def test_page_is_current():

@@ -70,6 +70,7 @@ def tensor_layer(node: Node, constants: dict[str, np.ndarray], held: dict[str, S
     first = node.input(0)
     dtype = held[first].dtype if first in held else to_tensor(constants[first]).dtype if first in constants else None
     context = {"op": node.op, "opset": node.opset, "declared": len(node.outputs), "wanted": wanted, "dtype": dtype}
+    context["device"] = None
     attributes = _plain_attributes(node) | {k: v for k, v in context.items() if k in entry.signature.parameters}
     entry.signature.bind(*slots, **attributes)
     layer = Layer(node.name, entry.run, slots, attributes)

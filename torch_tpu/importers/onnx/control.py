@@ -33,7 +33,7 @@ class Scan(nn.Module):
                 results = self.body(*states, *[x[index] for x in sequences], *captured)
                 states = list(results[: self.states])
                 rows.append(results[self.states :])
-            stacks = _stacked(rows, len(self.writes))
+            stacks = _stacked(rows, len(self.writes), sequences[0].device)
         ordered = [
             (y.flip(0) if backwards else y).movedim(0, axis)
             for y, (axis, backwards) in zip(stacks, self.writes, strict=True)
@@ -58,14 +58,16 @@ class Loop(nn.Module):
 
     def forward(self, count: Any, condition: Any, *values: Any) -> Any:
         states, captured, rows = values[: self.states], values[self.states :], []
+        device = next((x.device for x in values if isinstance(x, Tensor)), None)
         goes_on = condition is None or only_value(condition)
         for index in itertools.count() if count is None else range(only_value(count)):
             if not goes_on:
                 break
-            results = self.body(torch.tensor(index), torch.tensor(True), *states, *captured)
+            step = [torch.tensor(value, device=device) for value in (index, True)]
+            results = self.body(*step, *states, *captured)
             goes_on, states = not self.may_stop or only_value(results[0]), results[1 : 1 + self.states]
             rows.append(results[1 + self.states :])
-        return *states, *_stacked(rows, self.stacks)
+        return *states, *_stacked(rows, self.stacks, device)
 
 
 def only_value(value: Any) -> Any:
@@ -86,5 +88,7 @@ def _own(x: Tensor) -> Tensor:
     return x.clone(memory_format=torch.contiguous_format)
 
 
-def _stacked(rows: Sequence[Sequence[Tensor]], count: int) -> list[Tensor]:
-    return [torch.stack([row[column] for row in rows]) if rows else torch.zeros(0) for column in range(count)]
+def _stacked(rows: Sequence[Sequence[Tensor]], count: int, device: Any) -> list[Tensor]:
+    return [
+        torch.stack([row[column] for row in rows]) if rows else torch.zeros(0, device=device) for column in range(count)
+    ]

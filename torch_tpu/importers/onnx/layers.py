@@ -1,7 +1,6 @@
 """The modules that an imported model is made of."""
 
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -14,6 +13,8 @@ from torch_tpu.ir.errors import TpuError, suggestion
 
 class Layer(nn.Module):
     """One node. Each of `slots` says where an argument of `run` comes from, as (source, detail)."""
+
+    device: torch.device | None = None  # where it has been moved, for the tensors that it makes from numbers
 
     def __init__(
         self, name: str, run: Callable[..., Any], slots: Sequence[tuple[str, Any]], attributes: dict[str, Any]
@@ -35,9 +36,15 @@ class Layer(nn.Module):
             else:
                 value, taken = values[taken], taken + 1
                 if source == "sizes_as_tensor":
-                    value = torch.tensor(value, dtype=detail)
+                    value = torch.tensor(value, dtype=detail).to(device=self.device)
                 args.append(value.tolist() if source == "tensor_as_list" else value)
         return self.run(*args, **self.attributes)
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> "Layer":
+        self.device = fn(torch.empty(0, device=self.device)).device
+        if "device" in self.attributes:
+            self.attributes["device"] = self.device
+        return super()._apply(fn, recurse)
 
     def extra_repr(self) -> str:
         return f"{self._tpu_name!r}, {self.run.__name__}"
@@ -78,10 +85,7 @@ class OnnxModel(nn.Module):
         if len(args) + len(kwargs) != len(names) or any(name not in kwargs for name in names[len(args) :]):
             raise TpuError(f"The ONNX model takes the inputs {list(names)}. Pass each once, in order or by name.")
         given = [*args, *(kwargs[name] for name in names[len(args) :])]
-        inputs = [self._checked(index, x) for index, x in enumerate(given)]
-        elsewhere = [x.device for x in inputs if x.device.type != "cpu"]
-        with elsewhere[0] if elsewhere else nullcontext():  # the tensors that ops make follow the inputs
-            results = self.nodes(*inputs)
+        results = self.nodes(*[self._checked(index, x) for index, x in enumerate(given)])
         return results[0] if len(results) == 1 else results
 
     def _checked(self, index: int, x: Any) -> torch.Tensor:

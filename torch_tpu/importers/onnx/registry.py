@@ -17,7 +17,7 @@ class Op:
 
     `lists` always; `numbers` unless the graph computes them from data; `scalars` if they are constants of rank 0.
     `run` may ask for more keywords: `op`, `opset`, `declared` (the node's number of outputs), `wanted` (how many, from
-    the first, cover those in use) and `dtype` (the first input's, where import knows it).
+    the first, cover those in use), `dtype` (the first input's, where import knows it) and `device` (the model's).
     `limit` describes a variant that is not supported.
     """
 

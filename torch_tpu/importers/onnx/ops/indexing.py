@@ -38,12 +38,15 @@ def gather_elements(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
 
 @op("GatherND")
 def gather_nd(x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
-    batches = [torch.arange(x.shape[axis]).view([-1] + [1] * (indices.dim() - 2 - axis)) for axis in range(batch_dims)]
+    batches = [
+        torch.arange(x.shape[axis], device=x.device).view([-1] + [1] * (indices.dim() - 2 - axis))
+        for axis in range(batch_dims)
+    ]
     return x[(*batches, *indices.unbind(-1))]
 
 
-def _numbered(shape: Sequence[int]) -> Tensor:
-    return torch.arange(math.prod(shape)).reshape(shape)
+def _numbered(shape: Sequence[int], like: Tensor) -> Tensor:
+    return torch.arange(math.prod(shape), device=like.device).reshape(shape)
 
 
 def _overwritten(old: Tensor, new: Tensor, sources: Tensor) -> Tensor:
@@ -55,7 +58,7 @@ def _overwritten(old: Tensor, new: Tensor, sources: Tensor) -> Tensor:
 def scatter_elements(x: Tensor, indices: Tensor, updates: Tensor, *, axis: int = 0, reduction: str = "none") -> Tensor:
     indices = _from_start(indices, x.shape[axis])
     if reduction == "none":
-        sources = _numbered(x.shape).scatter(axis, indices, _numbered(updates.shape) + x.numel())
+        sources = _numbered(x.shape, x).scatter(axis, indices, _numbered(updates.shape, x) + x.numel())
         return _overwritten(x.reshape(-1), updates.reshape(-1), sources).reshape(x.shape)
     return x.scatter_reduce(axis, indices, updates, _REDUCTIONS[reduction])
 
@@ -63,10 +66,10 @@ def scatter_elements(x: Tensor, indices: Tensor, updates: Tensor, *, axis: int =
 @op("ScatterND", limit=only(reduction=("none", *_REDUCTIONS)))
 def scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, *, reduction: str = "none") -> Tensor:
     depth, coordinates = indices.shape[-1], indices.unbind(-1)
-    places, width = _numbered(x.shape[:depth]), math.prod(x.shape[depth:])
+    places, width = _numbered(x.shape[:depth], x), math.prod(x.shape[depth:])
     rows, new = x.reshape(places.numel(), width), updates.reshape(math.prod(indices.shape[:-1]), width)
     if reduction == "none":
-        sources = places.index_put(coordinates, _numbered(indices.shape[:-1]) + places.numel())
+        sources = places.index_put(coordinates, _numbered(indices.shape[:-1], x) + places.numel())
         return _overwritten(rows, new, sources).reshape(x.shape)
     targets = places[coordinates].reshape(-1, 1).expand(new.shape)
     return rows.scatter_reduce(0, targets, new, _REDUCTIONS[reduction]).reshape(x.shape)
@@ -81,7 +84,7 @@ def trilu(x: Tensor, diagonal: Any = None, *, upper: int = 1) -> Tensor:
 @op("OneHot", lists=("depth",))
 def one_hot(indices: Tensor, depth: Any, values: Tensor, *, axis: int = -1) -> Tensor:
     count = int(as_scalar(depth))
-    hits = _from_start(indices, count).unsqueeze(-1) == torch.arange(count)
+    hits = _from_start(indices, count).unsqueeze(-1) == torch.arange(count, device=indices.device)
     return torch.where(hits.movedim(-1, axis), values[1], values[0])
 
 
@@ -97,7 +100,7 @@ def tensor_scatter(
     cache: Tensor, update: Tensor, starts: Tensor | None = None, *, axis: int = -2, mode: str = "linear"
 ) -> Tensor:
     """Each row of the batch has a start of its own."""
-    axis, steps = axis % cache.dim(), torch.arange(update.shape[axis])
+    axis, steps = axis % cache.dim(), torch.arange(update.shape[axis], device=cache.device)
     rows = []
     for row in range(cache.shape[0]):
         places = steps if starts is None else steps + starts[row]
@@ -108,7 +111,7 @@ def tensor_scatter(
 
 @op("ReverseSequence")
 def reverse_sequence(x: Tensor, lengths: Tensor, *, batch_axis: int = 1, time_axis: int = 0) -> Tensor:
-    steps = torch.arange(x.shape[time_axis])[:, None]
+    steps = torch.arange(x.shape[time_axis], device=x.device)[:, None]
     places = torch.where(steps < lengths, lengths - 1 - steps, steps).movedim(0, time_axis)
     return x.gather(time_axis, places.reshape(*places.shape, *[1] * (x.dim() - 2)).expand(x.shape))
 
@@ -128,6 +131,8 @@ def compress(x: Tensor, condition: Tensor, *, axis: int | None = None) -> Tensor
 def unique(x: Tensor, *, axis: int | None = None, sorted: int = 1) -> Any:
     """Gives the values, where each first stands, which of them each element is, and their counts."""
     values, inverse, counts = torch.unique(x.flatten() if axis is None else x, True, True, True, axis)
-    firsts = torch.zeros_like(counts).scatter_reduce(0, inverse, torch.arange(len(inverse)), "amin", include_self=False)
-    order = torch.arange(len(counts)) if sorted else firsts.argsort()
+    firsts = torch.zeros_like(counts).scatter_reduce(
+        0, inverse, _numbered(inverse.shape, x), "amin", include_self=False
+    )
+    order = _numbered(counts.shape, x) if sorted else firsts.argsort()
     return values.index_select(axis or 0, order), firsts[order], order.argsort()[inverse], counts[order]

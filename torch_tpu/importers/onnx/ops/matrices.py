@@ -58,7 +58,7 @@ def determinant(x: Tensor) -> Tensor:
 
 @op("EyeLike")
 def eye_like(x: Tensor, *, k: int = 0, to: int = 0) -> Tensor:
-    return (torch.arange(x.shape[1]) - torch.arange(x.shape[0])[:, None] == k).to(DTYPES[to] if to else x.dtype)
+    return torch.ones_like(x, dtype=torch.bool).triu(k).tril(k).to(DTYPES[to] if to else x.dtype)
 
 
 def _factor(a: Tensor, first: Any, second: Any) -> float | None:
@@ -73,7 +73,8 @@ def _factor(a: Tensor, first: Any, second: Any) -> float | None:
 def scaled_matmul(a: Tensor, b: Tensor, first: Any, second: Any) -> Tensor:
     factor = _factor(a, first, second)
     if factor is None or min(a.dim(), b.dim()) == 0:
-        return (a * torch.as_tensor(first, dtype=a.dtype)) @ (b * torch.as_tensor(second, dtype=b.dtype))
+        first, second = (torch.as_tensor(part, dtype=a.dtype, device=a.device) for part in (first, second))
+        return (a * first) @ (b * second)
     return (a @ b) * factor
 
 
@@ -140,7 +141,7 @@ def attention(
         key, value = (part.repeat_interleave(query.shape[1] // key.shape[1], 1) for part in present)
     first = past_key.shape[2] if past_key is not None else 0
     window = left_window_size, 0 if is_causal else right_window_size
-    mask = _attention_mask(mask, query.shape[2], key.shape[2], first, lengths, window)
+    mask = _attention_mask(mask, query, key.shape[2], first, lengths, window)
     scores = None
     if softcap > 0 or wanted == 4 or (query.dtype == torch.float16 and not softmax_precision):
         stages = _attention_stages(query, key, mask, scale, softcap, bool(softmax_precision))
@@ -151,7 +152,7 @@ def attention(
 
 
 def _attention_mask(
-    mask: Tensor | None, queries: int, keys: int, first: Any, lengths: Tensor | None, window: tuple[int, int]
+    mask: Tensor | None, query: Tensor, keys: int, first: Any, lengths: Tensor | None, window: tuple[int, int]
 ) -> Tensor | None:
     """The given mask, with the keys outside each query's window or past the valid length hidden too."""
     hidden = False if mask is None or mask.dtype == torch.bool else -math.inf
@@ -159,14 +160,15 @@ def _attention_mask(
         mask = F.pad(mask, (0, keys - mask.shape[-1]), value=hidden)
     if mask is not None and mask.dim() < 2:
         mask = mask.reshape(1, -1)
-    conditions = []
+    conditions, queries = [], query.shape[2]
+    rows, columns = (torch.arange(count, device=query.device) for count in (queries, keys))
     if lengths is not None:
         first = lengths.view(-1, 1, 1, 1) - queries
-        conditions.append(torch.arange(keys) < lengths.view(-1, 1, 1, 1))
+        conditions.append(columns < lengths.view(-1, 1, 1, 1))
     if window[0] >= 0:
-        conditions.append(torch.arange(keys) >= torch.arange(queries).unsqueeze(1) + first - window[0])
+        conditions.append(columns >= rows.unsqueeze(1) + first - window[0])
     if window[1] >= 0:
-        conditions.append(torch.arange(keys) <= torch.arange(queries).unsqueeze(1) + first + window[1])
+        conditions.append(columns <= rows.unsqueeze(1) + first + window[1])
     for allowed in conditions:
         mask = allowed if mask is None else torch.where(allowed, mask, hidden)
     return mask
@@ -183,7 +185,7 @@ def _attention_stages(
     query: Tensor, key: Tensor, mask: Tensor | None, scale: float | None, cap: float, widen: bool
 ) -> list[Tensor]:
     """The scores as they are at first, after the cap, after the mask, and after the softmax."""
-    root = torch.tensor(math.sqrt(query.shape[3] ** -0.5 if scale is None else scale), dtype=query.dtype)
+    root = query.new_tensor(math.sqrt(query.shape[3] ** -0.5 if scale is None else scale))
     scores = (query * root) @ (key * root).transpose(2, 3)  # scaling first keeps float16 in range
     capped = torch.tanh(scores / cap) * cap if cap > 0 else scores
     if mask is None:

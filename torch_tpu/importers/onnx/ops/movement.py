@@ -40,27 +40,31 @@ def dropout(x: Tensor, ratio: float = 0.5, training_mode: bool = False, *, seed:
 
 @op("Shape")
 def shape(x: Tensor, *, start: int = 0, end: int | None = None) -> Tensor:
-    return torch.tensor(x.shape[start:end], dtype=torch.int64)
+    return torch.tensor(x.shape[start:end], dtype=torch.int64, device=x.device)
 
 
 @op("Size")
 def size(x: Tensor) -> Tensor:
-    return torch.tensor(x.numel())
+    return torch.tensor(x.numel(), device=x.device)
 
 
 @op("ConstantOfShape", lists=("shape",))
-def constant_of_shape(shape: list[int], *, value: tuple[Any, torch.dtype] = (0.0, torch.float32)) -> Tensor:
-    return torch.full(as_list(shape), value[0], dtype=value[1])
+def constant_of_shape(
+    shape: list[int], *, value: tuple[Any, torch.dtype] = (0.0, torch.float32), device: Any = None
+) -> Tensor:
+    return torch.full(as_list(shape), value[0], dtype=value[1], device=device)
 
 
 @op("Range", numbers=("start", "limit", "delta"))
-def arange(start: Any, limit: Any, delta: Any, *, stash_type: int = 1, dtype: torch.dtype | None) -> Tensor:
+def arange(
+    start: Any, limit: Any, delta: Any, *, stash_type: int = 1, dtype: torch.dtype | None, device: Any = None
+) -> Tensor:
     bounds = [value.item() if isinstance(value, Tensor) else as_scalar(value) for value in (start, limit, delta)]
     if isinstance(start, Tensor):
         dtype = start.dtype
     if (bounds[1] - bounds[0]) * bounds[2] <= 0:
-        return torch.zeros(0, dtype=dtype)
-    return torch.arange(*bounds, dtype=dtype)
+        return torch.zeros(0, dtype=dtype, device=device)
+    return torch.arange(*bounds, dtype=dtype, device=device)
 
 
 @op("Reshape", lists=("shape",))
@@ -158,7 +162,7 @@ def pad(x: Tensor, pads: list[int], value: Any = None, axes: list[int] | None = 
         return pad_axes(x, begins[2:], ends[2:], {"reflect": "reflect", "edge": "replicate", "wrap": "circular"}[mode])
     for axis, count in enumerate(x.shape):
         if begins[axis] or ends[axis]:
-            x = x.index_select(axis, _padded_positions(count, begins[axis], ends[axis], mode))
+            x = x.index_select(axis, _padded_positions(count, begins[axis], ends[axis], mode).to(x.device))
     return x
 
 
@@ -208,8 +212,8 @@ def sequence_erase(sequence: Sequence[Tensor], position: Any = -1) -> Any:
 
 
 @op("SequenceLength")
-def sequence_length(sequence: Sequence[Tensor]) -> Tensor:
-    return torch.tensor(len(sequence))
+def sequence_length(sequence: Sequence[Tensor], *, device: Any = None) -> Tensor:
+    return torch.tensor(len(sequence), device=device)
 
 
 @op("SequenceAt", lists=("position",))

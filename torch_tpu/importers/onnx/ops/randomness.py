@@ -1,5 +1,7 @@
 """Random tensors. They come from torch's generator, as the standard leaves the meaning of `seed` open."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -9,9 +11,9 @@ from torch_tpu.importers.onnx.registry import op
 RANDOM_OPS = ("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli", "Multinomial")
 
 
-def _blank(like: Tensor | None, shape: list[int] | None, to: int) -> Tensor:
+def _blank(like: Tensor | None, shape: list[int] | None, to: int, device: Any) -> Tensor:
     if like is None:
-        return torch.zeros(shape or [], dtype=DTYPES[to] if to else torch.float32)
+        return torch.zeros(shape or [], dtype=DTYPES[to] if to else torch.float32, device=device)
     return torch.zeros_like(like, dtype=DTYPES[to] if to else None)
 
 
@@ -24,8 +26,9 @@ def normal(
     mean: float = 0.0,
     scale: float = 1.0,
     seed: float = 0.0,
+    device: Any = None,
 ) -> Tensor:
-    return torch.randn_like(_blank(like, shape, to)) * scale + mean
+    return torch.randn_like(_blank(like, shape, to, device)) * scale + mean
 
 
 @op("RandomUniform", "RandomUniformLike")
@@ -37,8 +40,9 @@ def uniform(
     low: float = 0.0,
     high: float = 1.0,
     seed: float = 0.0,
+    device: Any = None,
 ) -> Tensor:
-    return torch.rand_like(_blank(like, shape, to)) * (high - low) + low
+    return torch.rand_like(_blank(like, shape, to, device)) * (high - low) + low
 
 
 @op("Bernoulli")

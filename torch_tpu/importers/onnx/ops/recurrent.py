@@ -43,9 +43,9 @@ def recurrent(
 ) -> Any:
     directions, width = recurrence.shape[0], recurrence.shape[2]
     x = x.transpose(0, 1) if layout else x
-    zeros = torch.zeros(directions, x.shape[1], width, dtype=x.dtype)
+    zeros = x.new_zeros(directions, x.shape[1], width)
     states = [zeros if state is None else state.transpose(0, 1) if layout else state for state in (hidden, cell)]
-    bias = torch.zeros(directions, 2 * weight.shape[1], dtype=x.dtype) if bias is None else bias
+    bias = x.new_zeros(directions, 2 * weight.shape[1]) if bias is None else bias
     parameters = [
         torch.cat([part[gate * width : (gate + 1) * width] for gate in _GATES_IN_TORCH_ORDER[op]])
         for side in range(directions)

@@ -68,7 +68,7 @@ def resize(
         positions = torch.tensor(_source_positions(old, new, factor, mapping), dtype=torch.float64)
         cubic = cubic_coeff_a if mode == "cubic" else None
         weights = _weights(positions, old, min(factor, 1.0) if antialias else 1.0, cubic, exclude_outside)
-        real = F.linear(real.movedim(axis, -1), weights.to(real.dtype)).movedim(-1, axis)
+        real = F.linear(real.movedim(axis, -1), weights.to(real)).movedim(-1, axis)
     if real.dtype == x.dtype:
         return real
     return real.round().clamp(torch.iinfo(x.dtype).min, torch.iinfo(x.dtype).max).to(x.dtype)
@@ -109,7 +109,7 @@ def _nearest(x: Tensor, target: list[int], factors: list[float | None], mapping:
     if suits_torch and all(picks[axis] == _torch_picks(old, new) for axis, (old, new) in sizes.items()):
         return F.interpolate(x, target[2:], mode="nearest")
     for axis, places in picks.items():
-        x = x.index_select(axis, torch.tensor(places))
+        x = x.index_select(axis, torch.tensor(places).to(x.device))
     return x
 
 

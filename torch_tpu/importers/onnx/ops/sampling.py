@@ -28,7 +28,7 @@ def affine_grid(theta: Tensor, size: list[int], *, align_corners: int = 0) -> Te
 
 
 def _at_pixels(x: Tensor, rows: Tensor, columns: Tensor, padding_mode: str) -> Tensor:
-    """Bilinear samples, at places given in pixels. Only doubles keep a whole place whole, on its way through [−1, 1]."""
+    """Bilinear samples, at places given in pixels. Only doubles keep a place whole on its way through [−1, 1]."""
     rows, columns = rows.double(), columns.double()
     grid = torch.stack(torch.broadcast_tensors((2 * columns + 1) / x.shape[3], (2 * rows + 1) / x.shape[2]), -1) - 1
     return F.grid_sample(x.double(), grid, "bilinear", padding_mode, align_corners=False).to(x.dtype)
@@ -54,7 +54,7 @@ def deform_conv(
     dilations, pads, strides = dilations or [1, 1], pads or [0] * 4, strides or [1, 1]
     shifts = offset.reshape(batch * offset_group, *weight.shape[2:], 2, height, width)
     rows, columns = (
-        torch.arange(weight.shape[2 + i])[:, None] * dilations[i] + torch.arange(size) * strides[i] - pads[i]
+        (torch.arange(weight.shape[2 + i])[:, None] * dilations[i] + torch.arange(size) * strides[i] - pads[i]).to(x)
         for i, size in enumerate((height, width))
     )
     rows, columns = shifts[:, :, :, 0] + rows[:, None, :, None], shifts[:, :, :, 1] + columns[:, None]
@@ -84,7 +84,7 @@ def roi_align(
     def places(first: float, last: float, bins: int) -> Tensor:
         extent = (last - first) * spatial_scale if is_centred else max((last - first) * spatial_scale, 1.0)
         count = bins * max(sampling_ratio or math.ceil(extent / bins), 1)
-        return first * spatial_scale - 0.5 * is_centred + (torch.arange(count, dtype=x.dtype) + 0.5) * (extent / count)
+        return first * spatial_scale - 0.5 * is_centred + (torch.arange(count).to(x) + 0.5) * (extent / count)
 
     pooled = [x.new_zeros(0, x.shape[1], output_height, output_width)]
     for image, (left, top, right, bottom) in zip(images, boxes, strict=True):
@@ -124,7 +124,7 @@ def columns_to_image(
     rank = len(image)
     dilations, pads, strides = dilations or [1] * rank, pads or [0] * (2 * rank), strides or [1] * rank
     padded = [image[i] + pads[i] + pads[rank + i] for i in range(rank)]
-    places = torch.arange(math.prod(padded)).reshape(padded)
+    places = torch.arange(math.prod(padded), device=x.device).reshape(padded)
     for i in range(rank):
         places = places.unfold(i, (block[i] - 1) * dilations[i] + 1, strides[i])[..., :: dilations[i]]
     places, columns = (

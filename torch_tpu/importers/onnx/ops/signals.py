@@ -29,7 +29,7 @@ def dft(
 @op("STFT", lists=("step", "length"))
 def stft(x: Tensor, step: Any, window: Tensor | None = None, length: Any = None, *, onesided: int = 1) -> Tensor:
     signal = _signal(x if x.dim() == 3 else x.unsqueeze(-1))
-    window = torch.ones(as_scalar(length) or x.shape[1]) if window is None else window
+    window = x.new_ones(as_scalar(length) or x.shape[1]) if window is None else window
     window = window.to(signal.real.dtype)
     bins = torch.stft(
         signal, len(window), as_scalar(step), None, window, center=False, onesided=bool(onesided), return_complex=True
@@ -38,7 +38,9 @@ def stft(x: Tensor, step: Any, window: Tensor | None = None, length: Any = None,
 
 
 @op("MelWeightMatrix", lists=("bands", "length", "rate", "lowest", "highest"))
-def mel_weights(bands: Any, length: Any, rate: Any, lowest: Any, highest: Any, *, output_datatype: int = 1) -> Tensor:
+def mel_weights(
+    bands: Any, length: Any, rate: Any, lowest: Any, highest: Any, *, output_datatype: int = 1, device: Any = None
+) -> Tensor:
     """Triangles between whole bins, spaced evenly in mels."""
     bands, length = as_scalar(bands), as_scalar(length)
     low, high = (torch.tensor([as_scalar(lowest), as_scalar(highest)], dtype=torch.float64) / 700).log1p()
@@ -46,4 +48,4 @@ def mel_weights(bands: Any, length: Any, rate: Any, lowest: Any, highest: Any, *
     corners, bins = ((length + 1) * hertz / as_scalar(rate)).floor(), torch.arange(length // 2 + 1)[:, None]
     left, peak, right = corners[:-2], corners[1:-1], corners[2:]
     slopes = torch.where(bins < peak, (bins - left) / (peak - left), (right - bins) / (right - peak)).clamp(min=0)
-    return torch.where(bins == peak, 1, slopes).to(DTYPES[output_datatype])
+    return torch.where(bins == peak, 1, slopes).to(device, DTYPES[output_datatype])

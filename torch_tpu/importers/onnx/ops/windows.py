@@ -153,7 +153,7 @@ class _Pooling:
         if self.extents == self.kernel:
             return _AVERAGES[self.rank - 1](padded, self.kernel, self.strides)
         channels = padded.shape[1]
-        weight = torch.full([channels, 1, *self.kernel], 1 / math.prod(self.kernel), dtype=padded.dtype)
+        weight = padded.new_full([channels, 1, *self.kernel], 1 / math.prod(self.kernel))
         return _CONVOLUTIONS[self.rank - 1](padded, weight, None, self.strides, 0, self.dilations, channels)
 
 
@@ -174,7 +174,9 @@ def max_pool_with_places(
     run = (F.max_pool1d, F.max_pool2d, F.max_pool3d)[pool.rank - 1]
     padded = pad_axes(x if x.is_floating_point() else x.float(), pool.begins, pool.reach(), value=-math.inf)
     values, places = run(padded, pool.kernel, pool.strides, 0, pool.dilations, return_indices=True)
-    numbers = torch.arange(x.numel()).reshape(*x.shape[:2], *(pool.sizes[::-1] if storage_order else pool.sizes))
+    numbers = torch.arange(x.numel(), device=x.device).reshape(
+        *x.shape[:2], *(pool.sizes[::-1] if storage_order else pool.sizes)
+    )
     numbers = numbers.permute(0, 1, *range(x.dim() - 1, 1, -1)) if storage_order else numbers
     numbers = pad_axes(numbers, pool.begins, pool.reach()).flatten(2)
     return values.to(x.dtype), numbers.gather(2, places.flatten(2)).reshape(places.shape)
@@ -221,7 +223,7 @@ def average_pool(
     fits = pool.rank < 3 or all(pool.sizes[i] >= pool.kernel[i] for i in range(3))  # torch's own limit in 3-D
     if rounds_up is not None and fits and (pool.begins == pool.ends or not count_include_pad):
         return _AVERAGES[pool.rank - 1](x, pool.kernel, pool.strides, pool.begins, rounds_up, bool(count_include_pad))
-    reach, counted = pool.reach(), torch.ones([1, 1, *pool.sizes], dtype=x.dtype)
+    reach, counted = pool.reach(), x.new_ones([1, 1, *pool.sizes])
     if count_include_pad:
         counted = pad_axes(counted, pool.begins, pool.ends, value=1.0)
         counted = pad_axes(counted, [0] * pool.rank, [reach[i] - pool.ends[i] for i in range(pool.rank)])
