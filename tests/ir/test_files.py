@@ -2,13 +2,14 @@
 
 import io
 import os
+import random
 import stat
 from pathlib import Path
 
 import pytest
 
 from torch_tpu import TpuError
-from torch_tpu.ir.files import on_disk, replacing, write_atomically
+from torch_tpu.ir.files import on_disk, read_text, replacing, write_atomically
 
 
 def test_a_pipe_is_written_through(tmp_path):
@@ -61,3 +62,32 @@ def test_anything_else_is_refused(file):
         write_atomically(file, b"x")
     with pytest.raises(TpuError, match="binary mode"), on_disk(file):
         pass
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "",
+        "é",
+        "Größe;Übung",
+        "ñu\nçà\n€uro\n“x”",
+        "ÀÉÎÕÜàéîõü" * 3,
+        "!\n#\n$\n±\n§\n¶\né",
+        "+ADw-a",
+        "# coding: ascii\né",
+    ],
+)
+def test_text_reads_the_same_in_every_encoding(text, encoding, tmp_path):
+    (tmp_path / "file").write_bytes(text.replace("\n", "\r\n").encode(encoding))
+    assert read_text(tmp_path / "file", "list", 1000) == text
+
+
+def test_any_valid_utf_8_is_read_as_that(tmp_path):
+    chance = random.Random(0)
+    for _ in range(200):
+        text = "".join(
+            chr(chance.randrange(14, chance.choice([128, 256, 0x3000]))) for _ in range(chance.randrange(30))
+        )
+        (tmp_path / "file").write_bytes(text.encode())
+        assert read_text(tmp_path / "file", "list", 1000) == text

@@ -1,8 +1,8 @@
 """Reading users' files, and writing any file so that a failure leaves the old one whole."""
 
-import codecs
 import errno
 import io
+import math
 import os
 import shutil
 import tempfile
@@ -12,11 +12,14 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, BinaryIO, TypeGuard
 
+from charset_normalizer import from_bytes
+
 from torch_tpu.ir.errors import TpuError
 
 PathLike = str | os.PathLike[str]
 FileLike = PathLike | IO[bytes]
 
+_ENCODINGS = ["utf_8", "utf_16", "cp1252"]  # the last is what Excel writes in Western Europe and the Americas
 _DESCRIPTOR_FOLDERS = ("/dev", "/dev/fd", "/proc/self/fd")  # /dev/stdout may lead to a plain file that is held open
 
 
@@ -108,7 +111,7 @@ def _is_special(path: PathLike) -> bool:
 
 
 def read_text(path: PathLike, what: str, max_bytes: int) -> str:
-    """The text of a UTF-8 or UTF-16 file, without its byte-order mark and with plain newlines."""
+    """The text of a file, without its byte-order mark and with plain newlines."""
     try:
         with open(path, "rb") as file:
             data = file.read(max_bytes + 1)
@@ -116,9 +119,9 @@ def read_text(path: PathLike, what: str, max_bytes: int) -> str:
         raise TpuError(f"Cannot read the {what} {path}: {error.strerror}. Check the path.") from error
     if len(data) > max_bytes:
         raise TpuError(f"{path} is over the limit of {max_bytes:,} bytes for a {what}. Check that it is one.")
-    try:
-        text = data.decode("utf-16" if data[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise TpuError(f"{path}, line {line}: this {what} is not UTF-8 text. Save it as UTF-8.") from error
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    # The library's own ranking can prefer a garbled reading of valid UTF-8, so the order is ours.
+    readings = from_bytes(data, cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False)
+    best = min(readings, key=lambda reading: _ENCODINGS.index(reading.encoding), default=None)
+    if best is None:
+        raise TpuError(f"{path}: this {what} is not UTF-8, UTF-16 or Windows-1252 text. Save it as UTF-8.")
+    return str(best).replace("\r\n", "\n").replace("\r", "\n")
