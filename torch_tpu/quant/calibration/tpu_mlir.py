@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from urllib.parse import quote, unquote
 
 from torch_tpu.ir.errors import TpuError
@@ -13,7 +13,7 @@ from torch_tpu.quant.calibration.table_file import LARGEST
 
 _UNSAFE = re.compile(r"^[#{]|[^!-~]|%")  # would end a name, start a comment, or pass for JSON
 _OTHER_SECTIONS, _OWN_SECTION = ("#weight_scale", "#int4_th", "#int4_op", "#asym_op"), "#int8_th"
-_ONNX_TENSOR = re.compile(r"(.+)_output_0(_[A-Za-z]+)?")
+_TENSOR_AND_OP = re.compile(r"(.+)_([A-Z][A-Za-z0-9]*)")
 
 
 def render(contents: Contents) -> str:
@@ -54,28 +54,42 @@ def _entry(line: str) -> tuple[str, Entry]:
     try:
         threshold, least, most = map(float, numbers)
     except ValueError:
-        raise ValueError(f"{line[:60]!r} is not a name and three numbers") from None
+        lack = "a name and three numbers" if "".join(line.split()).isprintable() else "UTF-8 text"
+        raise ValueError(f"{line[:60]!r} is not {lack}") from None
     if not (0 <= threshold <= LARGEST and -LARGEST <= least <= most <= LARGEST):
         raise ValueError(f"the range of {name!r:.200} is upside down or not finite")
     chosen = Range(min(max(least, -threshold), 0.0), max(min(most, threshold), 0.0), threshold)
     return unquote(name, errors="surrogatepass"), Entry(chosen, Observation(least, most))
 
 
-def matching_keys(names: Iterable[str], keys: Iterable[str]) -> dict[str, str]:
+def matching_keys(
+    names: Iterable[str], keys: Iterable[str], origins: Mapping[str, str] | None = None
+) -> dict[str, str]:
     """For the names that can be placed, the key that each stands for.
 
-    A name is a key, or the path of a module with one tensor. An ONNX node's name counts as its path, and stands in the
-    name of its output, as in `/relu/Relu_output_0_Relu`.
+    A name is a key, the path of a module with one tensor, or a tensor of an ONNX file. `origins` has those tensors'
+    keys. TPU-MLIR calls an input by its name, and any other tensor `<tensor>_<op>`.
     """
     known = defaultdict(list)
     for key in keys:
         known[key].append(key)
         if "<input" not in key:
             known[key.rpartition(":")[0]].append(key)
+    sole = {name: candidates[0] for name, candidates in known.items() if len(candidates) == 1}
     found = {}
     for name in names:
-        node = _ONNX_TENSOR.fullmatch(name)
-        candidates = known.get(name) or (known.get(node[1], []) if node else [])
-        if len(candidates) == 1:
-            found[name] = candidates[0]
+        tensor, op = match.groups() if (match := _TENSOR_AND_OP.fullmatch(name)) else (name, "")
+        in_file = (origins.get(tensor) or origins.get(name)) if origins else _by_node_name(tensor, op, sole)
+        if placed := in_file or sole.get(name):
+            found[name] = placed
     return found
+
+
+def _by_node_name(tensor: str, op: str, keys: Mapping[str, str]) -> str | None:
+    """For a table that records no origins. torch's exporter names a tensor after its node, as the importer a layer.
+
+    A linear layer or a norm that was spelt in several nodes ends after the one that names it, so it cannot be placed.
+    """
+    key = keys.get(tensor.removesuffix("_output_0")) if tensor.endswith("_output_0") else None
+    is_spelt = op in ("", "MatMul", "Div", "Mul", "InstanceNormalization")
+    return None if key is None or (is_spelt and re.search("linear|norm", key.rpartition(":")[2])) else key
