@@ -38,6 +38,12 @@ def test_a_saved_program_needs_no_torch(cli, line):
     assert "torch" not in imported_by(*line.split())
 
 
+def test_windows_is_told_to_use_wsl(cli):
+    code = "import os, torch_tpu.cli.main as cli; del os.register_at_fork; cli.app(['inspect', 'net.tpu'])"
+    ran = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert ran.returncode == 2 and "WSL" in ran.stderr
+
+
 def test_the_manual_and_the_help_have_every_command_and_option(cli):
     page = (Path(__file__).parents[2] / "docs/cli.md").read_text(encoding="utf-8")
     for name, command in every_command():
