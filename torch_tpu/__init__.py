@@ -11,8 +11,10 @@ from torch_tpu.ir import old_names
 if TYPE_CHECKING:
     from torch_tpu import testing
     from torch_tpu.diagnostics.comparison import Comparison
+    from torch_tpu.frontend.decompositions import register_decomposition
     from torch_tpu.importers.brevitas import from_brevitas
     from torch_tpu.importers.onnx import from_onnx
+    from torch_tpu.importers.tflite import from_tflite
     from torch_tpu.ir.errors import TpuError
     from torch_tpu.ir.target import Target
     from torch_tpu.program import Program, load
@@ -37,8 +39,10 @@ _HOMES = {
     "export": "tools.export",
     "from_brevitas": "importers.brevitas",
     "from_onnx": "importers.onnx",
+    "from_tflite": "importers.tflite",
     "load": "program",
     "refine": "tools.tuning.refinement",
+    "register_decomposition": "frontend.decompositions",
     "search_precision": "tools.tuning.precision_search",
 }
 
@@ -55,8 +59,10 @@ __all__ = [
     "export",
     "from_brevitas",
     "from_onnx",
+    "from_tflite",
     "load",
     "refine",
+    "register_decomposition",
     "search_precision",
     "testing",
 ]

@@ -109,3 +109,72 @@ def test_a_first_class_that_could_be_a_heading_counts(cli):
     Path("classes.txt").write_text("\n".join(["target", "image", *NAMES[2:]]))
     top = cli.json("run net.tpu -s x.npy --limit 1 --top 10 --classes classes.txt")["top"]
     assert {row["class"]: row["name"] for row in top if row["class"] < 2} == {0: "target", 1: "image"}
+
+
+def named(cli, text, code=0):
+    Path("classes.txt").write_bytes(text if isinstance(text, bytes) else text.encode())
+    facts = cli.json("run net.tpu -s x.npy --limit 1 --top 10 --classes classes.txt", code)
+    return facts["error"] if code else [row["name"] for row in sorted(facts["top"], key=lambda row: row["class"])]
+
+
+CLASS_LISTS = {
+    "id,name": "id,name\n" + "".join(f"{i},{name}\n" for i, name in reversed(list(enumerate(NAMES)))),
+    "notes": "Label;Notes;Index\n" + "".join(f'{name};"two\n# lines";{i}\n' for i, name in enumerate(NAMES)),
+    "pandas": ",name\n" + "".join(f"{i},{name}\n" for i, name in enumerate(NAMES)),
+    "json": json.dumps(NAMES),
+    "indented": json.dumps(NAMES, indent=1),
+    "config": json.dumps({"model_type": "vit", "id2label": dict(enumerate(NAMES))}),
+    "class_to_idx": json.dumps({name: i for i, name in reversed(list(enumerate(NAMES)))}),
+    "excel": "\r\n".join(["# ours", "name", "", *NAMES, ""]).encode("cp1252"),
+}
+
+
+@pytest.mark.parametrize("layout", CLASS_LISTS)
+def test_class_lists_read_the_same(cli, layout):
+    assert named(cli, CLASS_LISTS[layout]) == NAMES
+
+
+@pytest.mark.parametrize("first", [["name"], ["#", ","], ["!", '"', "'"], ["", " "], ["["]])
+def test_classes_that_look_like_layout_count_if_the_model_needs_them(cli, first):
+    names = [*first, *NAMES][:10]
+    assert named(cli, "\n".join(names) + "\n\n") == names
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("\n".join(NAMES[:9]), "names 9 classes, and the model scores 10"),
+        ("\n".join(["background", *NAMES]), "names 11 classes"),
+        ("id,name\n" + "".join(f"{i},{name}\n" for i, name in enumerate(NAMES[:9])), "names 9 classes"),
+        ("id,name\n" + "".join(f"{i},{name}\n" for i, name in enumerate(NAMES, 1)), "no class 0"),
+        (json.dumps(NAMES[:8], indent=1), "names 8 classes"),
+        (json.dumps([{"name": name} for name in NAMES]), "no class's name"),
+    ],
+)
+def test_a_class_list_that_does_not_fit_is_refused(cli, text, message):
+    assert message in named(cli, text, 2)
+
+
+@pytest.mark.parametrize("limit", ["", "--limit 8"])
+def test_labels_as_numpy_writes_them(cli, x, labels, limit):
+    one_hot = np.eye(10)[labels]
+    for name, array in {"a": labels, "hot": one_hot, "column": np.c_[labels], "row": [labels]}.items():
+        np.save(f"{name}.npy", array)
+        np.savetxt(f"{name}.txt", array, header="labels")
+        np.savez(f"{name}.npz", x=x, labels=array)
+        for source in (f"x.npy --labels {name}.npy", f"x.npy --labels {name}.txt", f"{name}.npz"):
+            assert cli.json(f"eval net.tpu -s {source} {limit}")["quantised"] == {"top1": 50, "top5": 75}, source
+    np.save("soft.npy", one_hot * 0.9 + 0.01)
+    assert "not one-hot" in cli.error(f"eval net.tpu -s x.npy --labels soft.npy {limit}")
+
+
+def test_labels_that_look_like_layout_and_cells_that_hold_lines(cli, labels):
+    names = dict(enumerate(NAMES)) | dict(zip(dict.fromkeys(labels), ["name", "#", ","], strict=False))
+    Path("classes.txt").write_text("\n".join(names.values()), encoding="utf-8")
+    table = "file,notes,label\n" + "".join(f'p{i}.png,"see\np0.png, 3","{names[n]}"\n' for i, n in enumerate(labels))
+    line = f"eval net.tpu -s images {IMAGES} --labels labels.txt --classes classes.txt --limit 8"
+    for text in ("".join(f"{names[n]}\n" for n in labels), table):
+        Path("labels.txt").write_text(text, encoding="utf-8")
+        assert cli.json(line)["quantised"] == {"top1": 50, "top5": 75}
+    Path("labels.txt").write_text('file,label\np0.png,1\np1.png,"2\np2.png,3\n')
+    assert "line 3: a quote is never closed" in cli.error(line)

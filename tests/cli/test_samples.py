@@ -79,6 +79,19 @@ def test_a_folder_is_read_in_natural_order_without_its_litter():
     assert list(map(str, samples("set").items)) == ["z.png", "9.PNG", "10.png"]
 
 
+def test_linked_folders_and_avif_are_read_and_whatever_is_skipped_is_noted(capsys):
+    for name in ("set/a/1.png", "elsewhere/deep/er/2.avif"):
+        Path(name).parent.mkdir(parents=True)
+        Image.fromarray(RGB).save(name)
+    Path("set/a/linked").symlink_to("../../elsewhere")
+    Path("set/a/loop").symlink_to("..")
+    Path("set/a/3.heic").touch()
+    found = samples("set")
+    assert list(map(str, found.items)) == ["1.png", "2.avif"] and found.batch(1).arrays[0].shape == (1, 6, 9, 3)
+    notes = capsys.readouterr().err
+    assert "loop is skipped" in notes and "3.heic" in notes
+
+
 def test_arrays_are_cut_into_batches():
     np.save("x.npy", np.arange(10.0).reshape(5, 2))
     batches = list(samples("x.npy", (2, 2), "float32").batches())

@@ -18,7 +18,7 @@ from torch_tpu.cli.output import Result
 from torch_tpu.ir.errors import TpuError
 
 FAILED, BAD_INPUT, FAULT, INTERRUPTED = 1, 2, 3, 130
-_OUTPUT_FILES = ("path", "onnx", "trace", "memory_image")  # parameters, by name
+_OUTPUT_FILES = ("path", "onnx", "tflite", "tosa", "trace", "memory_image")  # parameters, by name
 _SOURCES = ("name", "dump", "weights", "samples", "calibrate_on", "calibration", "program", "raw_input")
 _JSON = Annotated[bool, typer.Option("--json", help="Print one JSON object in place of text.")]
 

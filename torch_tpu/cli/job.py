@@ -10,7 +10,7 @@ import numpy as np
 from torch_tpu.cli import output
 from torch_tpu.cli.feed import Feed
 from torch_tpu.cli.inputs import Input
-from torch_tpu.cli.options import CompileOptions, ModelOptions, PortOptions, SampleOptions
+from torch_tpu.cli.options import MODELS, CompileOptions, ModelOptions, PortOptions, SampleOptions
 from torch_tpu.cli.samples import Samples
 from torch_tpu.exporters.samples import noise
 from torch_tpu.ir.errors import TpuError
@@ -20,7 +20,7 @@ from torch_tpu.program import Program, executable_of, load
 if TYPE_CHECKING:
     from torch_tpu.cli.compiling import Compiling
 
-_MODEL_SUFFIXES = (".onnx", ".pt2", ".py", ".pt", ".pth", ".safetensors")
+_MODEL_SUFFIXES = (".onnx", ".tflite", ".pt2", ".py", ".pt", ".pth", ".safetensors")
 
 
 def open_program(path: Path) -> Program:
@@ -47,7 +47,7 @@ class Job:
     @cached_property
     def model(self) -> "Compiling":
         if self.is_saved:
-            raise TpuError(f"This needs a model, and {self.name} is none. Give an .onnx file, a .pt2 or file.py:name.")
+            raise TpuError(f"This needs a model, and {self.name} is none. Give {MODELS}.")
         with output.working(f"Loading {self.name}"):
             from torch_tpu.cli.compiling import Compiling
 
@@ -73,5 +73,9 @@ class Job:
     def arrays(self, index: int = 0) -> list[np.ndarray]:
         """Inputs for the program: a batch of the samples, or seeded noise if there are none."""
         if self.feed.options.samples is None:
-            return noise(self.executable.graph)[: len(self.program.inputs)]
+            return noise(self.executable.graph)
         return self.program_samples().batch(index).arrays
+
+    def first_inputs(self, index: int = 0) -> list[np.ndarray]:
+        """The same, followed by the initial value of each state."""
+        return self.executable.graph.first_inputs(self.arrays(index))

@@ -23,10 +23,11 @@ from torch_tpu.cli.commands import (
     tensors,
     tune,
 )
+from torch_tpu.cli.options import MODELS
 
-_ABOUT = """Takes a model file and some samples to a verified program for a simulated integer tensor processor.
+_ABOUT = f"""Takes a model file and some samples to a verified program for a simulated integer tensor processor.
 
-A MODEL is an .onnx file, a .pt2 file, or file.py:name. A PROGRAM is a file that `compile` wrote.
+A MODEL is {MODELS}. A PROGRAM is a file that `compile` wrote.
 Exit codes: 0 done, 1 a check failed, 2 bad input, 3 a fault of ours."""
 
 

@@ -1,4 +1,4 @@
-"""Loads a model from an .onnx file, a .pt2 file or Python source, and its weights without running pickled code."""
+"""Loads a model from a file or from Python source, and its weights without running pickled code."""
 
 import importlib
 import importlib.util
@@ -22,6 +22,7 @@ from torch.utils import _pytree as pytree
 
 import torch_tpu
 from torch_tpu.cli.inputs import Input
+from torch_tpu.cli.options import MODELS
 from torch_tpu.ir.errors import TpuError, suggestion
 
 _PICKLED_PARTS = ("custom_obj", "opaque_obj", "aotinductor")
@@ -51,15 +52,15 @@ class Model:
 
 def load_model(name: str, weights: Path | None) -> Model:
     suffix = Path(name).suffix.lower()
-    if suffix in (".onnx", ".pt2"):
+    if read := {".onnx": _from_onnx, ".tflite": _from_tflite, ".pt2": _from_exported}.get(suffix):
         if weights is not None:
             raise TpuError(f"{name} holds its own weights. Leave out --weights, which is for file.py:name.")
-        return _from_onnx(Path(name)) if suffix == ".onnx" else _from_exported(Path(name))
+        return read(Path(name))
     source, _, attribute = name.rpartition(":")
     if not source or not all(map(str.isidentifier, attribute.split("."))):
         hints = {".py": f" Name its class or function, as in {name}:Net."}
         hints |= dict.fromkeys((".pt", ".pth", ".safetensors"), " Give weights with --weights, beside file.py:name.")
-        raise TpuError(f"{name} is not a model: an .onnx file, a .pt2 file, or file.py:name.{hints.get(suffix, '')}")
+        raise TpuError(f"{name} is not a model: {MODELS}.{hints.get(suffix, '')}")
     module = _built(source, attribute)
     if weights is not None:
         _load_weights(module, weights)
@@ -86,9 +87,19 @@ def _dtype_name(dtype: torch.dtype) -> str:
 
 
 def _from_onnx(path: Path) -> Model:
-    module: Any = torch_tpu.from_onnx(path)
+    module = torch_tpu.from_onnx(path)
+    return Model(module, _declared(module), onnx_path=path)
+
+
+def _from_tflite(path: Path) -> Model:
+    module: Any = torch_tpu.from_tflite(path)
+    inputs = _declared(module)
+    return Model(module, [x._replace(shape=("batch", *x.sizes[1:])) for x in inputs] if module.any_batch else inputs)
+
+
+def _declared(module: Any) -> list[Input]:
     declared = zip(module.input_names, module.input_shapes, module.input_dtypes, strict=True)
-    return Model(module, [Input(name, shape, _dtype_name(dtype)) for name, shape, dtype in declared], onnx_path=path)
+    return [Input(name, shape, _dtype_name(dtype)) for name, shape, dtype in declared]
 
 
 def _from_exported(path: Path) -> Model:

@@ -6,8 +6,8 @@ from typing import Annotated, Any
 
 import typer
 
-_MODEL = "An .onnx file, a .pt2 file, or file.py:name."
-ModelName = Annotated[str, typer.Argument(metavar="MODEL", help=_MODEL, show_default=False)]
+MODELS = "an .onnx, .tflite or .pt2 file, or file.py:name"
+ModelName = Annotated[str, typer.Argument(metavar="MODEL", help=f"The model: {MODELS}.", show_default=False)]
 SourceName = Annotated[
     str, typer.Argument(metavar="PROGRAM|MODEL", help="A program, or a model to compile first.", show_default=False)
 ]
@@ -57,10 +57,11 @@ class SampleOptions:
 @dataclass(frozen=True)
 class CompileOptions:
     target: Annotated[
-        str | None, _option("Compiling", "NAME", "edge (the default), large, tiny, mcu, or a TOML file.")
+        str | None,
+        _option("Compiling", "NAME", "edge (the default), another preset such as cortex-m4, or a TOML file."),
     ] = None
     precision: Annotated[
-        str | None, _option("Compiling", "NAME", "int8 (the default), int16, w4a8, bf16, f16 or f32.")
+        str | None, _option("Compiling", "NAME", "auto (the default), int8, int16, w4a8, bf16, f16 or f32.")
     ] = None
     override: Annotated[
         list[str] | None, _option("Compiling", "GLOB=NAME", "A precision for some layers. May be repeated.")

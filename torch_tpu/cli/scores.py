@@ -7,6 +7,8 @@ from torch_tpu.program import PortInfo, Program, run_arrays
 
 
 def first_output(program: Program, arrays: list[np.ndarray]) -> np.ndarray:
+    """Samples are scored apart, so each batch starts from the initial states."""
+    program.reset()
     return real_output(program.outputs[0], run_arrays(program, arrays)[0])
 
 

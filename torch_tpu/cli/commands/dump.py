@@ -40,6 +40,7 @@ def dump(
     job, is_stored = Job(name, data, model, compiling), stage in (Stage.REFERENCE, Stage.DEVICE)
     if job.is_saved and is_stored:
         executable, arrays = job.executable, job.program_samples().batch(index).arrays
+        arrays = executable.graph.first_inputs(arrays)
         tensors = (dumps.device_tensors if stage is Stage.DEVICE else dumps.reference_tensors)(executable, arrays)
         tensors = dumps.real_values(executable, tensors) if real else tensors
     else:

@@ -34,7 +34,7 @@ def profile(
     profiles = [profile.read_csv(name) for name in names if name not in sources]
     for name in sources:
         job = Job(name, data, model, compiling, ports)
-        executable, arrays = job.executable, job.arrays()
+        executable, arrays = job.executable, job.first_inputs()
         with output.working("Profiling"):
             profiles.append(profile.profile(executable, arrays, runs=runs))
             if trace:

@@ -25,7 +25,12 @@ def run(
     compiling: CompileOptions,
     path: Annotated[Path | None, output_option("An .npz file for the outputs of all the samples.")] = None,
     top: Annotated[int | None, typer.Option(metavar="K", min=1, help="List each sample's K best classes.")] = None,
-    classes: Annotated[Path | None, typer.Option(metavar="FILE", help="Class names for --top, one a line.")] = None,
+    classes: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Class names for --top: lines, CSV or JSON.")
+    ] = None,
+    reset: Annotated[
+        bool, typer.Option("--reset", help="Reset a program's states before each batch. By default they carry on.")
+    ] = False,
     raw_input: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Stored input bytes, as in a golden sample's input.bin.")
     ] = None,
@@ -44,7 +49,7 @@ def run(
         return _write_image(job, raw_input, memory_image)
     if raw_input is not None:
         raise TpuError("A raw input gives a memory image. Name its file with --memory-image.")
-    samples, results = job.program_samples(), _outputs(job)
+    samples, results = job.program_samples(), _outputs(job, reset)
     facts: dict[str, Any] = {"samples": len(samples), "outputs": [dumps.summary(*item) for item in results.items()]}
     text = [output.table(dumps.Summary._fields, map(dumps.Summary.row, facts["outputs"]))]
     if top or classes:
@@ -57,7 +62,7 @@ def run(
     return Result(facts, text)
 
 
-def _outputs(job: "Job") -> dict[str, "np.ndarray"]:
+def _outputs(job: "Job", reset: bool) -> dict[str, "np.ndarray"]:
     """Joined along the batch axis. An output that has none gets a new first axis, for the runs."""
     import numpy as np
 
@@ -65,7 +70,11 @@ def _outputs(job: "Job") -> dict[str, "np.ndarray"]:
     from torch_tpu.program import run_arrays
 
     program, samples = job.program, job.program_samples()
-    runs = [run_arrays(program, batch.arrays) for batch in shown_batches(samples, "Running")]
+    runs = []
+    for batch in shown_batches(samples, "Running"):
+        if reset:
+            program.reset()
+        runs.append(run_arrays(program, batch.arrays)[: len(program.outputs)])
     joined = {}
     for port, parts in zip(program.outputs, zip(*runs, strict=True), strict=True):
         has_rows = samples.has_rows and port.shape[:1] == (samples.batch_size,)
@@ -104,7 +113,7 @@ def _write_image(job: "Job", raw_input: Path | None, path: Path) -> Result:
     if Path(job.name).is_dir():
         executable, constants = golden.read_as_edited(job.name)
     if raw_input is None:
-        stored = [upload(port, x) for port, x in zip(executable.graph.inputs, job.arrays(), strict=True)]
+        stored = [upload(port, x) for port, x in zip(executable.graph.inputs, job.first_inputs(), strict=True)]
     else:
         stored = dumps.read_raw_input(executable, raw_input)
     image = dumps.memory_image(executable, stored, constants)
