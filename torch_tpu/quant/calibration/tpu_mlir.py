@@ -80,7 +80,7 @@ def matching_keys(
     for name in names:
         tensor, op = match.groups() if (match := _TENSOR_AND_OP.fullmatch(name)) else (name, "")
         in_file = (origins.get(tensor) or origins.get(name)) if origins else _by_node_name(tensor, op, sole)
-        if placed := in_file or sole.get(name):
+        if placed := sole.get(in_file or name):
             found[name] = placed
     return found
 
