@@ -57,7 +57,7 @@ def _from_lines(lines: Sequence[Line], path: Path, count: int) -> list[str]:
 
 
 def _from_table(records: Sequence[Record], name: int, number: int | None, path: Path) -> list[str]:
-    pairs = [(cell(cells, number), cell(cells, name)) for _, cells in records]
+    pairs = [(cell(cells, number).removesuffix(".0"), cell(cells, name)) for _, cells in records]
     if all(key.isdecimal() for key, _ in pairs):
         return _in_order(pairs, path)
     return [f"{key} {text}".strip() for key, text in pairs]  # a label may then be the id, as in "n01440764 tench"
@@ -67,7 +67,9 @@ def _from_json(lines: Sequence[Line], path: Path) -> list[str] | None:
     """A list, or an object from numbers to names or back, which may be the `id2label` of a Hugging Face config."""
     try:
         found = json.loads("\n".join(line.text for line in lines))
-    except (ValueError, RecursionError):
+    except (ValueError, RecursionError) as error:
+        if path.suffix.lower() == ".json":
+            raise TpuError(f"{path} is not valid JSON: {error}. Correct it there.") from None
         return None
     if isinstance(found, dict) and isinstance(found := found.get("id2label", found), dict):
         by_name = all(isinstance(value, int) for value in found.values())
