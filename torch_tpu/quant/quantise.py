@@ -13,6 +13,7 @@ from torch_tpu.ir.target import Target
 from torch_tpu.ir.tensors import DType
 from torch_tpu.quant.materialise import Materialiser
 from torch_tpu.quant.policy import Policy
+from torch_tpu.quant.tflite.legalise import legalise
 from torch_tpu.quant.types.constraints import Constraints
 from torch_tpu.quant.types.convert import convert
 from torch_tpu.quant.types.ranges import Ranges
@@ -42,7 +43,11 @@ def quantise(
     constraints = Constraints(ranges, integer_outputs, integer_inputs)
     solution = solve(constraints)
     typed = convert(source, solution, cache)
-    graph = Materialiser(typed, policy, cache).graph(typed.graph)
+    materialiser = Materialiser(typed, policy, cache)
+    if policy.target.arithmetic == "tflite":
+        graph = legalise(typed.graph, policy.target, materialiser.weight, typed.nudges)
+    else:
+        graph = materialiser.graph(typed.graph)
     _check_against(graph, policy.target)
     inputs = _as_integers(graph.inputs, graph.arguments * integer_inputs)
     outputs = _as_integers(graph.outputs, graph.results * integer_outputs)

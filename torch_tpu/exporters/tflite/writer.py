@@ -170,14 +170,11 @@ def _sum(op: ops.WeightedSum | ops.StagedSum, b: Builder) -> None:
         _finish(b, op, table.upper(), inputs, table, potScaleInt16=False)
         return
     assert isinstance(op, ops.WeightedSum)
-    x, y = op.inputs[0], op.output
-    if x.type == y.type and same_integers(op, arithmetic.requantise(op, clamp)):
-        _write_clamp(b, x, y, clamp)
-    elif same_integers(op, arithmetic.requantise(op, clamp)):
-        _finish(b, op, "QUANTIZE", inputs)
+    _need(op, arithmetic.requantise(op, clamp))
+    if op.inputs[0].type == op.output.type:
+        _write_clamp(b, op.inputs[0], op.output, clamp)
     else:
-        _need(op, arithmetic.rescaled(op, nominal_scale(x.type) / nominal_scale(y.type), clamp))
-        b.operator("RELU", inputs, y)
+        _finish(b, op, "QUANTIZE", inputs)
 
 
 @_write.register

@@ -15,7 +15,7 @@ from torch_tpu.importers.tflite.real_ops import bounds_of, distinct_axes, geomet
 from torch_tpu.ir import ops
 from torch_tpu.ir.tensors import DType, Shape, Tensor, TensorType
 from torch_tpu.ir.tflite import activations, arithmetic, resampling
-from torch_tpu.ir.tflite.grids import Clamp, clamp_of, fixed_output, nominal_scale, origin, ratio
+from torch_tpu.ir.tflite.grids import ACTIVATIONS, Clamp, clamp_of, fixed_output, origin, ratio
 from torch_tpu.lowering.builder import Builder, Value, natural
 
 INTEGER: dict[str, Callable[..., Tensor]] = {}
@@ -134,7 +134,10 @@ def fully_connected(b: Builder, operator: Operator, x: Tensor) -> Tensor:
     weight = weight_tensor(b, given, lambda w: w)
     x = reshaped(b, x, (*operator.output.shape[:-1], weight.shape[1]))
     one_scale = given is not None and len(given.scales) == 1
-    return put(b, with_bias(_last(b, operator, ops.Conv(weight=weight), x), bias, _clamp(operator), one_scale))
+    op = with_bias(_last(b, operator, ops.Conv(weight=weight), x), bias, _clamp(operator), one_scale)
+    if operator.output.dtype == "uint8":  # only LiteRT runs it, and rounds once
+        op = replace(op, epilogue=replace(op.epilogue, rounding="half_up"))  # type: ignore[type-var]
+    return put(b, op)
 
 
 @integer("BATCH_MATMUL")
@@ -169,9 +172,8 @@ def requantise(b: Builder, operator: Operator, x: Tensor) -> Tensor:
 
 @integer("RELU")
 def relu(b: Builder, operator: Operator, x: Tensor) -> Tensor:
-    out = operator.output.type
-    factor = nominal_scale(x.type) / nominal_scale(out)
-    return put(b, arithmetic.rescaled(_last(b, operator, ops.WeightedSum(), x), factor, (out.zero_point, out.qmax)))
+    clamp = clamp_of(ACTIVATIONS["RELU"], operator.output.type)
+    return put(b, arithmetic.requantise(_last(b, operator, ops.WeightedSum(), x), clamp))
 
 
 @integer("PRELU")
