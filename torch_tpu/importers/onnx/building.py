@@ -141,7 +141,10 @@ class _Builder:
             if node.op == "Scan":
                 module: nn.Module = Scan(node.name, body, *counts, node.attributes)
             else:
-                module = Loop(node.name, body, *counts, may_stop=bool(node.inputs[1]) and not _stays_true(graph))
+                may_stop = bool(node.inputs[1]) and not _stays_true(graph)
+                if not may_stop and not node.inputs[0]:
+                    raise ValueError("it never ends")
+                module = Loop(node.name, body, *counts, may_stop)
         controls = 2 if node.op == "Loop" else 0  # its count and its condition
         given = [*map(self.as_numbers, node.inputs[:controls]), *map(self.as_tensor, node.inputs[controls:])]
         self.record(node, self.call(node.name, module, [*given, *(self.values[name] for name in captured)]), True)
