@@ -1,4 +1,4 @@
-"""Every use of Dynamo's private API.
+"""Hooks into torch.compile, and reads Dynamo's graphs. Only this file and `dynamo_frames` use its private API.
 
 Dynamo calls a backend once for two instances of a class, so a model's state cannot live in the backend's closure. It
 lives on the function that torch.compile returns, which a hook on `OptimizeContext` wraps. The graphs that Dynamo caches
@@ -6,10 +6,12 @@ hold no state, so models that are built alike share them, and dropping a model f
 """
 
 import functools
+import inspect
 import math
 import operator
-import re
 import threading
+import traceback
+import weakref
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from types import CodeType
@@ -17,9 +19,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import fx
-from torch._dynamo import config, eval_frame, external_utils
+from torch._dynamo import config, eval_frame, external_utils, trace_rules, utils
+from torch._dynamo.backends import registry
 from torch._dynamo.source import GlobalSource, LocalSource
 
+from torch_tpu.backend.dynamo_frames import OURS, guard_failures, parts_of
 from torch_tpu.ir.errors import TpuError
 
 _CONFIG = {
@@ -40,12 +44,14 @@ _HOOK_POINTS = (
 )
 _INLINE_WRAPPER = external_utils.wrap_inline(len).__code__
 _MAX_REGIONS = 16
+_MODULE_CALL = torch.nn.Module._call_impl.__code__
+_WRITES = ("copy_", "add_", "index_copy_", "index_put_")
 _DERIVATIVES = ("_grad_increment_nesting", "_jvp_increment_nesting", "_enter_dual_level", "grad", "backward")
 
 
 @dataclass(eq=False)
 class Region:
-    """A part of Dynamo's cache. What Dynamo learns in one, such as a frame to skip, does not reach the others.
+    """A part of Dynamo's cache. A call checks the guards of its own part alone.
 
     Dynamo wraps every torch.nn root in one function, and counts compiles by code object across backends. So a region
     has its own copy of that function's code, and the graphs cached on the copy go when the region does.
@@ -53,11 +59,11 @@ class Region:
 
     number: int = field(default_factory=lambda: next(eval_frame._next_isolate_recompiles_id))
     wrapper: CodeType = field(default_factory=_INLINE_WRAPPER.replace)
-    shared: bool = True  # cleared once a model has run code in eager, which the next one need not do
 
 
 _regions: dict[Hashable, Region] = {}
 _regions_lock = threading.Lock()
+_compiled_functions = weakref.WeakSet[CodeType]()
 
 
 def _region_for(fn: Any) -> Region:
@@ -68,8 +74,7 @@ def _region_for(fn: Any) -> Region:
         shapes = (x.shape for x in root.parameters() if not torch.nn.parameter.is_lazy(x))
         key = (*map(type, root.modules()), *shapes)
     with _regions_lock:
-        region = _regions.pop(key, None)
-        _regions[key] = region = region if region and region.shared else Region()
+        _regions[key] = region = _regions.pop(key, None) or Region()
         if len(_regions) > _MAX_REGIONS:
             del _regions[next(iter(_regions))]
     return region
@@ -92,7 +97,9 @@ def install(backend: Callable[..., Any], parse: Callable[..., Any], wrap: Callab
         raise TpuError(
             f"torch {torch.__version__} lacks {', '.join(missing)}, which this backend needs. Install torch 2.14."
         )
-    original = eval_frame.OptimizeContext.__call__
+    original, entries = eval_frame.OptimizeContext.__call__, weakref.WeakKeyDictionary[Any, Any]()
+    registry._COMPILER_FNS = _Backends(registry._COMPILER_FNS)
+    guard_failures()
 
     def compile_in(region: Region, context: Any, fn: Any) -> Any:
         compiled = original(context, fn)
@@ -108,6 +115,9 @@ def install(backend: Callable[..., Any], parse: Callable[..., Any], wrap: Callab
         fn = fn._orig_mod if isinstance(fn, eval_frame.OptimizedModule) else eval_frame.innermost_fn(fn)
         if isinstance(fn, torch.nn.Module | type | staticmethod):
             return original(context, fn)  # for a module, this comes back here with its forward
+        root, earlier = root_of(fn), entries.get(context, lambda: None)()
+        if root is not None and earlier is not None and root_of(earlier._tpu.eager) is root:
+            return earlier  # to copy.copy, whose result shares the model and so shares its calibration
         if not hasattr(wrapper, "settings"):
             # The options move out of `kwargs`, which Dynamo compares on every call; a deep copy still finds them.
             wrapper.settings, wrapper.kwargs = parse(**wrapper.kwargs), {}
@@ -115,6 +125,8 @@ def install(backend: Callable[..., Any], parse: Callable[..., Any], wrap: Callab
             context.enter_exit_hooks.append(_without_attention_fast_path)
             context.callback = _Configured(context.callback)
             eval_frame.cached_backends.pop(id(wrapper), None)
+        if root is None and inspect.isfunction(function := inspect.unwrap(fn)) and not trace_rules.check(function):
+            _compiled_functions.add(function.__code__)
         region = _region_for(fn)
         context._isolate_recompiles_id = region.number
         compiled = compile_in(region, context, fn)
@@ -129,9 +141,17 @@ def install(backend: Callable[..., Any], parse: Callable[..., Any], wrap: Callab
         # Another torch.compile, which reaches this one after a graph break, must not trace our own code.
         skip = eval_frame.FrameAction.SKIP
         eval_frame.set_code_exec_strategy(entry.__code__, eval_frame.FrameExecStrategy(skip, skip))
+        entries[context] = weakref.ref(entry)
         return entry
 
     eval_frame.OptimizeContext.__call__ = call  # type: ignore[method-assign,assignment]
+
+
+class _Backends(dict[str, Any]):
+    """Dynamo's loaded backends. Threads that wait for ours to load each go on to register it, and none must fail."""
+
+    def __contains__(self, name: object) -> bool:
+        return name != "tpu" and super().__contains__(name)
 
 
 class _Configured:
@@ -140,9 +160,16 @@ class _Configured:
     def __init__(self, callback: Any) -> None:
         self._torchdynamo_orig_backend = callback
 
-    def __call__(self, *args: Any) -> Any:
-        with config.patch(_CONFIG):
-            return self._torchdynamo_orig_backend(*args)
+    def __call__(self, frame: Any, *args: Any) -> Any:
+        token = OURS.set(True)
+        try:
+            with config.patch(_CONFIG):
+                result = self._torchdynamo_orig_backend(frame, *args)
+        finally:
+            OURS.reset(token)
+        if result.guarded_code is None and frame.f_code in _compiled_functions:
+            result.apply_to_code = False  # this call had no tensor, and the next may have
+        return result
 
 
 class ClassWatch:
@@ -193,18 +220,19 @@ def compiled_function(compiled: Any) -> Any:
     return compiled
 
 
+def outer_hooks(compiled: Any) -> list[Any]:
+    """The forward hooks of the modules that wrap the compiled function. They run in eager, around it."""
+    hooks: list[Any] = []
+    while isinstance(compiled, torch.nn.Module) and not compiled._compiled_call_impl:
+        hooks += [*compiled._forward_pre_hooks.values(), *compiled._forward_hooks.values()]
+        compiled = None if hasattr(compiled_function(compiled), "_tpu") else compiled._modules.get("module")
+    return hooks
+
+
 def root_of(fn: Any) -> torch.nn.Module | None:
     """The module whose call or method this is."""
     owners = getattr(fn, "__self__", None), getattr(fn, "__wrapped__", None)
     return next((owner for owner in owners if isinstance(owner, torch.nn.Module)), None)
-
-
-def _parts(source: str) -> tuple[str, ...]:
-    """L['self']._modules['a']._parameters['weight'] and getattr(L['self'], 'a').weight both give self, a, weight."""
-    words = [quoted or bare for quoted, bare in re.findall(r"'([^']*)'|([^\s.,\[\]()']+)", source)]
-    return tuple(
-        word for word in words if word not in ("L", "G", "getattr", "_modules", "_parameters", "_buffers", "__dict__")
-    )
 
 
 def lift_attributes(module: fx.GraphModule) -> tuple[fx.GraphModule, tuple[torch.Tensor, ...]]:
@@ -238,7 +266,9 @@ def arguments_of(module: fx.GraphModule) -> list[Argument]:
         source = getattr(node, "_dynamo_source", None)
         name = source.name if source else ""
         held = name.startswith("G[") or "._buffers[" in name or "._parameters[" in name
-        found.append(Argument(_parts(name), held, type(source) is LocalSource and not source.is_derefed_cell_contents))
+        found.append(
+            Argument(parts_of(name), held, type(source) is LocalSource and not source.is_derefed_cell_contents)
+        )
     return found
 
 
@@ -255,6 +285,15 @@ def gradients_of(module: fx.GraphModule) -> tuple[frozenset[int], frozenset[int]
     )
 
 
+def written_arguments(module: fx.GraphModule) -> set[int]:
+    """The arguments that an in-place method is called on. Tracing finds any other write, at the cost of a new start."""
+    return {
+        position
+        for position, node in enumerate(module.graph.find_nodes(op="placeholder"))
+        if any(user.op == "call_method" and user.target in _WRITES and user.args[0] is node for user in node.users)
+    }
+
+
 def differentiates(node: fx.Node) -> bool:
     """Whether the node starts a derivative, which would come out as zeros where nothing records one."""
     name = getattr(node.target, "__name__", node.target)
@@ -268,17 +307,15 @@ def module_parts(node: fx.Node) -> tuple[str, ...]:
     if not stack:
         return ()
     path = list(stack.values())[-1][0]
-    return _parts(path if "[" in path else f"self.{path}")  # an exported program's nodes keep paths from its root
+    return parts_of(path if "[" in path else f"self.{path}")  # an exported program's nodes keep paths from its root
 
 
-def break_reason(module: fx.GraphModule) -> str | None:
-    """Why the graph ends before its function does, with the source line."""
-    reason = getattr(module, "compile_subgraph_reason", None)
-    if reason is None or not reason.graph_break:
-        return None
-    frame = reason.user_stack[-1] if reason.user_stack else None
-    place = f" ({frame.filename.rpartition('/')[2]}:{frame.lineno})" if frame else ""
-    return f"{reason.reason.strip().splitlines()[0]}{place}"
+def running_modules() -> tuple[dict[str, torch.nn.Module], list[torch.nn.Module]]:
+    """The modules among the variables of the frame whose graph is running, and those being called, innermost first."""
+    frames = [frame for frame, _ in traceback.walk_stack(inspect.currentframe())]
+    own = next((frame.f_locals for frame in frames if frame.f_code in utils.orig_code_map), {})
+    called = [frame.f_locals["self"] for frame in frames if frame.f_code is _MODULE_CALL]
+    return {name: x for name, x in own.items() if isinstance(x, torch.nn.Module)}, called
 
 
 def largest_result(module: fx.GraphModule, args: Sequence[Any]) -> tuple[int, fx.Node | None]:

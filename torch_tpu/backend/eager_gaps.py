@@ -25,9 +25,9 @@ def _storages(value: Any) -> set[int]:
     return {x.untyped_storage().data_ptr() if is_dense(x) else id(x) for _, x in tensors_in(value) if x.numel()}
 
 
-def eager_code(given: Any, visits: Sequence[Visit], result: Any, held: Sequence[torch.Tensor]) -> list[HostOp]:
-    """A note for each place with a tensor that was not `given`, is not `held` by the model, and came from no graph."""
-    known, found, reason = _storages([given, held]), list[str | None](), None
+def eager_code(given: Any, visits: Sequence[Visit], result: Any, cut: str | None) -> list[HostOp]:
+    """A note for each place with a tensor that was not `given` and came from no graph. `cut` is Dynamo's reason."""
+    known, found, reason = _storages(given), list[str | None](), None
     for site, _, args, results, _ in visits:
         # Attributes and closures were there before the call, unless an earlier graph has run.
         read = [position for position in site.inputs if reason or site.segment.sources[position].local]
@@ -37,10 +37,6 @@ def eager_code(given: Any, visits: Sequence[Visit], result: Any, held: Sequence[
         reason = site.segment.break_reason
     if not known.issuperset(_storages(result)) or not (visits or any(tensors_in(result))):
         found.append(reason)
-    skipped = (
-        "Dynamo skipped a function, as it does for a graph break inside a loop; TORCH_LOGS=graph_breaks shows where"
-    )
-    return [
-        HostOp("graph break", f"code outside Dynamo's graphs runs in eager: {reason or skipped}")
-        for reason in dict.fromkeys(found)
-    ]
+    unknown = cut or "Dynamo skipped a function; TORCH_LOGS=graph_breaks shows where"
+    causes = dict.fromkeys(reason or unknown for reason in found)
+    return [HostOp("graph break", f"code outside Dynamo's graphs runs in eager: {cause}") for cause in causes]

@@ -57,7 +57,10 @@ def run_captured(captured: Captured, runner: Runner, args: Sequence[Any]) -> lis
         for place, y in zip(tracked, guarded, strict=True):
             values[place] = y
     for position, value in zip(trace.mutated, values[count:], strict=False):
-        (args[position] if value.requires_grad else args[position].detach()).copy_(value)
+        if value.requires_grad:
+            args[position].copy_(value)
+        elif value.data_ptr() != args[position].data_ptr():  # or it is a cache, and up to date
+            args[position].detach().copy_(value)
     results = [
         _view(want.view, values, args) if want.view else y for y, want in zip(values, trace.results, strict=False)
     ]

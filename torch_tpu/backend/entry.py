@@ -15,14 +15,13 @@ from torch_tpu.ir.errors import TpuError
 
 def backend(module: fx.GraphModule, example_inputs: Sequence[Any], **_: Any) -> Callable[..., Any]:
     """Returns a lazy runner: the work depends on the model's state and on concrete shapes, which only a call has."""
-    module, lifted = dynamo.lift_attributes(module)
     segment = Segment(module)
 
     def run(*args: Any) -> Any:
         call = CURRENT.get(None)
         if call is None:
             raise TpuError("The tpu backend was called outside torch.compile. Use torch.compile(model, backend='tpu').")
-        return call.run(segment, args + lifted)
+        return call.run(segment, args + segment.lifted)
 
     return run
 

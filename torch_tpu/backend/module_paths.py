@@ -9,7 +9,7 @@ import os
 import re
 import zlib
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -25,6 +25,8 @@ _WRAPPERS = ("module", "_orig_mod")  # DistributedDataParallel, EMA models and t
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _NOT_THE_USERS = _TORCH, "<eval_with_key", os.path.dirname(os.path.dirname(__file__)) + os.sep
 _MAX_HELD = 256  # items of a list or dict that are searched for modules
+_REPARAMETRISED = re.compile(r"\.(?:(\w+)_(?:orig|v)|parametrizations\.(\w+)\.original1?)$")  # torch.nn.utils's names
+_ADDED = re.compile(r"_g$|\.parametrizations\.")
 _FRAME = re.compile(r'File "(.*)", line (\d+), in .*\n(?:\s*(?!File ")(\S.*))?')
 
 
@@ -75,9 +77,8 @@ def reachable(fn: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[s
 
 def port_names(root: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[int, str]:
     """What an imported model's file calls each argument, by the argument's id."""
-    names = root.input_names if type(root).__name__ == "OnnxModel" else ()
-    given = {**dict(zip(names, args, strict=False)), **kwargs}  # type: ignore[arg-type]
-    return {id(x): name for name, x in given.items()} if names else {}
+    names, _ = getattr(root, "_tpu_ports", ((), ()))
+    return {id(x): name for name, x in {**dict(zip(names, args, strict=False)), **kwargs}.items()} if names else {}
 
 
 def parameter_names(fn: Any) -> list[str]:
@@ -109,6 +110,13 @@ class ModelNames:
             if isinstance(root, torch.Tensor):
                 self.tensors[id(root)].append(name)
                 self.held.append(root)
+        self._versions = {name: (id(x), _version(x)) for x in self.held for name in self.tensors[id(x)]}
+
+    def changed_since(self, earlier: "ModelNames") -> set[str]:
+        """The buffers and attributes that are new, or have been written to."""
+        changed = self._versions.items() - earlier._versions.items()
+        parameters = {id(x) for x in self.held if isinstance(x, nn.Parameter)}
+        return {name for name, (key, _) in changed if key not in parameters}
 
     def label(self, path: str) -> str:
         """An imported model's layers keep the names that its file gave them."""
@@ -123,31 +131,50 @@ class ModelNames:
                 if x is not None and name not in module._non_persistent_buffers_set and not nn.parameter.is_lazy(x):
                     yield f"{path}.{name}", x
 
-    def structure(self) -> str:
-        """A digest of the parameters' names and shapes; empty if there are none."""
-        shapes = sorted((name, tuple(x.shape)) for name, x in self._state() if isinstance(x, nn.Parameter))
-        return hashlib.sha256(repr(shapes).encode()).hexdigest()[:16] if shapes else ""
+    def structures(self) -> tuple[str, str]:
+        """Digests of the parameters' names and shapes: as they are, and without pruning or parametrisation."""
+        shapes = {name: tuple(x.shape) for name, x in self._state() if isinstance(x, nn.Parameter)}
+        plain = {_REPARAMETRISED.sub(r".\1\2", name): shape for name, shape in shapes.items()}
+        plain = {name: shape for name, shape in plain.items() if not _ADDED.search(name)}
+        return _digest_of(shapes), _digest_of(plain)
 
-    def digest(self) -> str:
-        """A digest of every float weight; empty if there are none."""
-        weights = sorted(
-            ((name, x) for name, x in self._state() if x.is_floating_point() and is_dense(x)), key=lambda pair: pair[0]
-        )
+    def structure(self) -> str:
+        """Empty if there are no parameters."""
+        return self.structures()[0]
+
+    def digest(self, states: Container[str] = ()) -> str:
+        """A digest of every float weight but those that calls write to; empty if there are none."""
+        floats = ((name, x) for name, x in self._state() if x.is_floating_point() and is_dense(x))
+        weights = sorted(((name, x) for name, x in floats if name.lstrip(".") not in states), key=lambda pair: pair[0])
         digest = hashlib.sha256()
         for _, x in weights:
             digest.update(x.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
         return digest.hexdigest()[:16] if weights else ""
 
 
+def _version(x: torch.Tensor) -> int:
+    return 0 if nn.parameter.is_lazy(x) or x.is_inference() else x._version
+
+
+def _digest_of(shapes: Mapping[str, tuple[int, ...]]) -> str:
+    return hashlib.sha256(repr(sorted(shapes.items())).encode()).hexdigest()[:16] if shapes else ""
+
+
 class Locator:
     """Finds the place of each node of one Dynamo graph.
 
     Dynamo spells paths from the variables of the frame that it traced, and reuses a graph for other modules of the same
-    class. So the weights that this call passed say which modules those variables are.
+    class. So the weights that this call passed say which modules those variables are. If `by_caller`, the running
+    frames say so too, and an op goes by the module being called, as it would in an uncut graph.
     """
 
     def __init__(
-        self, names: ModelNames, module: fx.GraphModule, sources: Sequence[dynamo.Argument], args: Sequence[Any]
+        self,
+        names: ModelNames,
+        module: fx.GraphModule,
+        sources: Sequence[dynamo.Argument],
+        args: Sequence[Any],
+        by_caller: bool,
     ) -> None:
         self.names = names
         self.prefixes: dict[tuple[str, ...], tuple[str, ...]] = {}
@@ -159,6 +186,12 @@ class Locator:
                 )
                 self.prefixes.setdefault(spelt, actual)
                 self.owners[node] = candidates[0].rpartition(".")[0]
+        variables, called = dynamo.running_modules() if by_caller else ({}, [])
+        paths = {inner: path for path, inner in reversed(names.modules.items())}
+        self.caller = next((paths[inner] for inner in called if inner in paths), "")
+        for variable, inner in variables.items():
+            if paths.get(inner):
+                self.prefixes.setdefault((variable,), tuple(paths[inner].split(".")))
 
     def place(self, node: fx.Node) -> Place:
         parts = dynamo.module_parts(node)
@@ -166,6 +199,8 @@ class Locator:
             known = next((n for n in range(len(parts), 0, -1) if parts[:n] in self.prefixes), 0)
             path = unwrapped(".".join((*self.prefixes[parts[:known]], *parts[known:]) if known else parts[1:]))
             path = path if path in self.names.modules or path not in _WRAPPERS else ""
+        elif self.caller:
+            path = self.caller
         else:
             owner = next((self.owners[x] for x in node.all_input_nodes if x in self.owners), None)
             path = ".".join(self.prefixes.get(("self",), ())) if owner is None else owner

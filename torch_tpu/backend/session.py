@@ -1,6 +1,7 @@
 """The state of one compiled model, and of one call to it."""
 
 import threading
+from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
@@ -12,26 +13,36 @@ from torch import fx
 
 from torch_tpu.backend import dynamo
 from torch_tpu.backend.containers import tensors_in
-from torch_tpu.backend.dynamo_graph import Captured, Counts, Segment
+from torch_tpu.backend.dynamo_frames import CUT
+from torch_tpu.backend.dynamo_graph import Captured, Context, Counts, Segment
 from torch_tpu.backend.eager_gaps import Visit, eager_code
 from torch_tpu.backend.eager_semantics import run_captured, shares_memory
 from torch_tpu.backend.module_paths import ModelNames, check_size, port_names, reachable, unwrapped
 from torch_tpu.backend.observations import Collector
-from torch_tpu.backend.plain_copies import Copies, warn_of_unconverted
+from torch_tpu.backend.plain_copies import Copies, Copy, warn_of_unconverted
 from torch_tpu.backend.shape_cache import Site, Variant
+from torch_tpu.backend.snapshot import Snapshot
 from torch_tpu.backend.warn_once import Notices
 from torch_tpu.compiler.options import Settings
-from torch_tpu.compiler.pipeline import Compiled, HostOp, compile_graph, fold, observing
+from torch_tpu.compiler.pipeline import Compiled, HostOp, Ports, compile_graph, fold, observed
 from torch_tpu.compiler.stage_text import dump_stages
+from torch_tpu.frontend.roles import Roles
 from torch_tpu.frontend.tracer import widened
 from torch_tpu.fx_ir.graph import layer_of, with_bodies
 from torch_tpu.ir.errors import TpuError, suggestion
 from torch_tpu.quant.calibration.contents import Contents
 from torch_tpu.quant.calibration.table import CalibrationTable
 from torch_tpu.quant.policy import matches
+from torch_tpu.quant.weights.integers import WeightCache
 
 CURRENT: ContextVar["Call"] = ContextVar("torch_tpu call")
 MAX_IDLE_SITES = 32  # kept beside those of the latest call; the least recently used go first
+_EXPORTED_TO_EVAL = "Export it in eval mode, or call torchao.quantization.pt2e.move_exported_model_to_eval(model)."
+_GROWING = (
+    "{} grows with each call, and each new length needs a program of its own, which is slow. Use a static cache: "
+    'one of a fixed size, written with index_copy_. With transformers, pass cache_implementation="static" to generate.'
+)
+_TRANSFORMED = HostOp("torch.func", "a call under vmap, grad or another transform runs in eager")
 _ALIASED = HostOp(
     "inputs", "an input that is written to shares memory with another, so its whole graph runs on the host"
 )
@@ -53,12 +64,14 @@ def _is_empty(call: "Call") -> bool:
 
 class Session:
     def __init__(self, settings: Settings, compilation: dynamo.Compilation) -> None:
-        self.eager, self.compiled, self.region, compile_module = compilation
+        self.eager, self.compiled, _, compile_module = compilation
         self.root = dynamo.root_of(self.eager)
         if self.root is not None:
             check_size(self.root)
         self.lock = threading.RLock()
         self.sites: dict[Hashable, Site] = {}
+        self.cache = WeightCache()
+        self.states: set[str] = set()  # the model's tensors that its calls change, which are no weights
         self.collector: Collector | None = None
         self.table: CalibrationTable | None = None  # the one that `calibrate` last yielded, which `refine` adds to
         self.copies = Copies.of(self.root, self.eager, compile_module)
@@ -68,6 +81,8 @@ class Session:
         self._layers: set[str] = set()
         self._classes = dynamo.ClassWatch()
         self._dumped = self._calls = 0
+        self._settled = self._was_training = False
+        self._by_caller = True
         # The module of a torch.export program has no modes: its `training` is always true, and `eval` raises.
         self._has_modes = self.root is not None and "eval" not in vars(self.root)
         self.settings = settings
@@ -80,6 +95,8 @@ class Session:
         with self.lock:
             self.settings = replace(self.settings, policy=replace(self.settings.policy, **changes))
             self._audits.clear()
+            table = self.settings.policy.calibration
+            self._old_table = bool(table and not any(entry.seen.readers for entry in table.entries.values()))
             if "calibration" in changes:
                 self.notices.forget("weights")
             for site in list(self.sites.values()):
@@ -91,12 +108,18 @@ class Session:
             return ModelNames(reachable(self.eager, args, kwargs or {}))
         return ModelNames({"": self.root}, port_names(self.root, args, kwargs or {}))
 
+    def snapshot(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Snapshot:
+        """Of all that a call with these arguments may change."""
+        copy = self.copy_for(args, kwargs)
+        return Snapshot(copy.module if copy else self.root, self.eager, (args, kwargs))
+
     def check_weights(self, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None) -> str:
         """Reads every weight in full, and forgets all that was compiled if any has changed. Returns their digest."""
-        digest = self.names(args, kwargs).digest()
+        digest = self.names(args, kwargs).digest(self.states)
         with self.lock:
+            self._was_training = False
             if digest != self._digest or not digest:
-                self.sites.clear()
+                self._forget_programs()
                 if self.copies:
                     self.copies.forget()
             self._digest = digest
@@ -112,7 +135,13 @@ class Session:
     def perform(self, call: "Call") -> Any:
         if self.is_training:
             self.note_training(call)
+            self._was_training = True
             return self.eager(*call.args, **call.kwargs)
+        if torch._C._are_functorch_transforms_active():  # Dynamo would give up on the model for good
+            self.notices.report([_TRANSFORMED])
+            return self.eager(*call.args, **call.kwargs)
+        if self._was_training:
+            self.check_weights(call.args, call.kwargs)
         if (collector := self.collector) and not _is_empty(call):
             with collector.lock:
                 collector.batches += 1
@@ -121,22 +150,34 @@ class Session:
             warn_of_unconverted(reachable(self.eager, call.args, call.kwargs))
         self._calls += 1
         self._classes.alert_guards()
+        self._follow_table()
         compiled = self.compiled
-        if self.copies:
-            compiled = self.copies.suiting(call.args, call.kwargs, self._forget_programs)
-            call.model_names = compiled.names
-        token = CURRENT.set(call)
+        if copy := self.copy_for(call.args, call.kwargs):
+            compiled, call.model_names = copy, copy.names
+        before = None if self._settled or copy else call.names()
+        tokens = CURRENT.set(call), CUT.set(None)
         try:
-            result = compiled(*call.args, **call.kwargs)
+            result, cut = compiled(*call.args, **call.kwargs), CUT.get()
         finally:
-            CURRENT.reset(token)
+            CURRENT.reset(tokens[0])
+            CUT.reset(tokens[1])
         if not call.in_training:
-            self._audit(call, result)
+            self._audit(call, result, cut, before)
         return result
+
+    def copy_for(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Copy | None:
+        """The plain copy that runs in place of a quantised model."""
+        return self.copies and self.copies.suiting(args, kwargs, self._forget_programs)
+
+    def _follow_table(self) -> None:
+        """A table from before `readers` were kept names the ops after a graph break in its own way."""
+        if (by_caller := bool(self.collector) or not self._old_table) != self._by_caller:
+            self._by_caller = by_caller
+            self.sites.clear()
 
     def note_training(self, call: "Call") -> None:
         call.in_training = True
-        remedy = "Call model.eval() first."
+        remedy = "Call model.eval() first." if self._has_modes or self.root is None else _EXPORTED_TO_EVAL
         if self.collector:
             raise self.collector.fail(f"Calibration needs eval mode, and the model is in train mode. {remedy}")
         if call.inspecting:
@@ -147,18 +188,25 @@ class Session:
             "Calls in eval mode run on the device.",
         )
 
-    def _audit(self, call: "Call", result: Any) -> None:
-        key = call.trail
-        if key not in self._audits or call.fresh:
+    def _audit(self, call: "Call", result: Any, cut: str | None, before: ModelNames | None) -> None:
+        """Looks at a call that took a new path: what ran in eager, and which of the model's tensors it changed."""
+        key = call.trail, cut
+        self._settled = key in self._audits and not call.fresh
+        if not self._settled:
             names = call.names()
+            after = names if self.copies else self.names(call.args, call.kwargs)
+            self.note_states(after.changed_since(before or names))
             self._classes = dynamo.ClassWatch(names.modules.values())
-            found = eager_code([call.args, call.kwargs], call.visits, result, names.held)
-            self.region.shared &= not found
             self._check_overrides(names)
-            self._audits[key] = found
+            self._audits[key] = eager_code([call.args, call.kwargs, names.held], call.visits, result, cut)
         call.host_ops += self._audits[key]
         if call.host_ops and not call.inspecting and not self.collector:
             self.notices.report(call.host_ops)
+
+    def note_states(self, names: set[str]) -> None:
+        if not names <= self.states:
+            self.states |= names
+            self._digest = self._digest and self.names().digest(self.states)
 
     def _check_overrides(self, names: ModelNames) -> None:
         paths = {"", *names.labels(), *self._layers}
@@ -172,10 +220,10 @@ class Session:
         table: Contents | None = self.settings.policy.calibration
         names = self.names(call.args, call.kwargs)
         if self._digest is None or self.root is None:  # a function may be passed another model each time
-            self._digest = names.digest()
+            self._digest = names.digest(self.states)
         if table is None:
             return self.settings
-        if table.model and names.structure() not in ("", table.model):
+        if table.model and not {"", table.model} & {*names.structures()}:
             raise TpuError(
                 "The calibration table comes from another model: their weights differ in name or shape. "
                 "Calibrate this model."
@@ -195,11 +243,15 @@ class Session:
     def site(self, call: "Call", segment: Segment, args: Sequence[Any]) -> Site:
         site = self.sites.get(call.trail)
         if site is None:
-            passed = {id(x) for _, x in tensors_in([call.args, call.kwargs])}
-            site = self.sites.setdefault(call.trail, Site(segment, args, call.names(), passed))
+            site = self.sites.setdefault(call.trail, Site(segment, args, self.context(call), self.states, self.cache))
             self._drop_idle_sites()
         site.last_call = self._calls
         return site
+
+    def context(self, call: "Call") -> Context:
+        passed = {id(x) for _, x in tensors_in([call.args, call.kwargs])}
+        computed = {id(y) for visit in call.visits for y in visit.results}
+        return Context(call.names(), call.counts or Counter(), passed, computed, self._by_caller)
 
     def _drop_idle_sites(self) -> None:
         """Dynamo makes a new graph for each value of a float argument, and each site has a copy of the weights."""
@@ -207,26 +259,41 @@ class Session:
             idle = [(site.last_call, key) for key, site in list(self.sites.items()) if 0 < site.last_call < self._calls]
             for _, key in sorted(idle, key=lambda pair: pair[0])[:-MAX_IDLE_SITES]:
                 self.sites.pop(key, None)
-                self._audits.pop(key, None)
+                self._audits.clear()
 
     def _forget_programs(self) -> None:
         self.sites.clear()
+        self.cache = WeightCache()
         self.weights_changed()
 
     def weights_changed(self) -> None:
         self._digest = None
 
-    def float_graph(self, captured: Captured, for_integers: bool | None = None) -> fx.Graph:
-        graph = fold(captured.trace, self.settings.policy.may_quantise if for_integers is None else for_integers)
-        self._layers.update(path for part in with_bodies(graph) for node in part.nodes for path in layer_of(node).paths)
-        return graph
+    def traced_graphs(self) -> list[fx.Graph]:
+        variants = [variant for site in list(self.sites.values()) for variant in list(site.variants.values())]
+        return [variant.captured.trace.graph for variant in variants if variant.captured]
 
-    def compile(self, call: "Call", site: Site, captured: Captured) -> Compiled:
-        settings, graph = self.settings_for(call), self.float_graph(captured)
-        compiled = compile_graph(graph, settings, site.cache)
-        if settings.dump_dir:
+    def note_trace(self, site: Site, variant: Variant) -> None:
+        self.note_states(site.written(variant))
+        parts = with_bodies(variant.captured.trace.graph) if variant.captured else ()
+        self._layers.update(path for part in parts for node in part.nodes for path in layer_of(node).paths)
+
+    def float_graph(self, captured: Captured) -> fx.Graph:
+        return fold(captured.trace.graph, captured.roles, self.settings.policy)
+
+    def compile(self, call: "Call", traced: fx.Graph, roles: Roles, ports: Ports | None = None) -> Compiled:
+        settings = self.settings_for(call)
+        graph = fold(traced, roles, settings.policy)
+        if names := [layer_of(node).name for node in graph.nodes if node.meta.get("rangeless")]:
+            self.notices.say_once(
+                ("rangeless", names[0]),
+                f"calibration has no range for {', '.join(names[:5])}, since a hook or a graph break came or went "
+                "after it, so they run in f32. Calibrate again to quantise them.",
+            )
+        compiled = compile_graph(graph, settings, self.cache, ports)
+        if settings.dump_dir and not ports:
             self._dumped += 1
-            dump_stages(settings.dump_dir, self._dumped, captured.trace.graph, graph, compiled)
+            dump_stages(settings.dump_dir, self._dumped, traced, graph, compiled)
         return compiled
 
 
@@ -265,8 +332,12 @@ class Call:
             return segment.module(*args)
         with site.lock:
             if site.refresh(args):
+                self.fresh = True
                 session.weights_changed()
-            variant = site.variant(args, self.names, self.counts)
+            variant = site.variant(args, partial(session.context, self))
+            if not variant.noted:
+                variant.noted = self.fresh = True
+                session.note_trace(site, variant)
             runner = variant.captured and self._runner(site, variant, variant.captured)
         before = None
         if variant.captured and self.inspecting:
@@ -279,6 +350,8 @@ class Call:
             results = segment.module(*args)
         else:
             self._note(runner.host_ops if isinstance(runner, Compiled) else [])
+            if isinstance(runner, Compiled) and not self.inspecting:
+                runner = partial(runner, in_place=True)
             results = run_captured(variant.captured, runner, args)  # type: ignore[arg-type]
         self.counts = variant.captured.counts if variant.captured else self.counts
         self.visits.append(Visit(site, variant, args, results, before))
@@ -297,8 +370,10 @@ class Call:
             if variant.observed is None:
                 for other in list(site.variants.values())[:-2]:  # each holds a folded copy of the weights
                     other.observed = None
-                variant.observed = observing(session.float_graph(captured, for_integers=True), collector.record)
+                variant.observed = observed(captured.trace.graph, collector.record)
             return partial(Collector.run, variant.observed)
         if variant.compiled is None:
-            variant.compiled, self.fresh = session.compile(self, site, captured), True
+            if captured.growing and not self.inspecting:
+                session.notices.say_once("growing", _GROWING.format(captured.growing))
+            variant.compiled, self.fresh = session.compile(self, captured.trace.graph, captured.roles), True
         return variant.compiled

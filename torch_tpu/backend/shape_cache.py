@@ -1,19 +1,18 @@
 """One place in one model's call where a Dynamo graph runs, with what has been compiled for it at each input shape."""
 
 import threading
-from collections import Counter, OrderedDict
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from collections import OrderedDict
+from collections.abc import Callable, Container, Hashable, Iterable, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import fx
 
-from torch_tpu.backend.dynamo_graph import Captured, Counts, Segment
-from torch_tpu.backend.module_paths import ModelNames
+from torch_tpu.backend.dynamo_graph import Captured, Context, Segment
 from torch_tpu.backend.weight_changes import WeightWatch
 from torch_tpu.compiler.pipeline import Compiled, HostOp, host_op
-from torch_tpu.frontend.tracer import TrainMode, Untraceable, WeightWritten
+from torch_tpu.frontend.tracer import TrainMode, Untraceable, WeightWritten, is_dense
 from torch_tpu.quant.weights.integers import WeightCache
 
 MAX_VARIANTS = 32  # input shapes kept for each site; the least recently used goes first
@@ -27,6 +26,8 @@ class Variant:
     refusal: HostOp | None = None
     compiled: Compiled | None = None
     observed: fx.Graph | None = None
+    noted: bool = False  # by the session
+    cached: dict[int, torch.Tensor] = field(default_factory=dict)  # copies of the site's `loose` constants
 
 
 def _geometry(x: Any) -> Hashable:
@@ -36,64 +37,73 @@ def _geometry(x: Any) -> Hashable:
 
 
 class Site:
-    """`passed` are the ids of the call's own tensors, which are never weights unless they are parameters."""
+    """Sorts a graph's tensor arguments into `weights`, which are constants, and `inputs`.
 
-    def __init__(self, segment: Segment, args: Sequence[Any], names: ModelNames, passed: set[int]) -> None:
-        self.segment, self.lock = segment, threading.RLock()
-        self.last_call = 0
+    An attribute that gets new values is `loose`. It stays a constant for as long as each shape sees one value, as in a
+    cache of anchors, and otherwise is state, and an input. `states` names those that calls are known to change.
+    """
+
+    def __init__(
+        self, segment: Segment, args: Sequence[Any], context: Context, states: Container[str], cache: WeightCache
+    ) -> None:
+        self.segment, self.states, self.cache, self.lock = segment, states, cache, threading.RLock()
+        self.last_call, names, passed = 0, context.names, context.passed
         tensors = {position: x for position, x in enumerate(args) if isinstance(x, torch.Tensor)}
-        self.weights = {
+        self.names = {
             position: (names.tensors.get(id(x)) or [".".join(segment.sources[position].parts)])[0]
             for position, x in tensors.items()
             if isinstance(x, torch.nn.Parameter)
             or (id(x) not in passed and (id(x) in names.tensors or segment.sources[position].held))
         }
-        if len(self.weights) == len(tensors):
+        changing = {*segment.rebound, *segment.written}
+        self.weights = {position: name for position, name in self.names.items() if position not in changing}
+        if len(self.names) == len(tensors):
             self.weights = {
                 position: name for position, name in self.weights.items() if id(args[position]) not in passed
             }
-        self.owners = {
-            module
-            for name in self.weights.values()
-            if (module := names.modules.get(name.rpartition(".")[0])) is not None
-        }
-        self.reset(args)
+        self.loose = {position for position, name in self.weights.items() if name in states}
+        owners = (names.modules.get(name.rpartition(".")[0]) for name in self.weights.values())
+        self.owners = {module for module in owners if module is not None}
+        self._reset(args)
 
-    def reset(self, args: Sequence[Any]) -> None:
+    def _reset(self, args: Sequence[Any]) -> None:
         self.inputs = [position for position in range(len(args)) if position not in self.weights]
-        self.watch = WeightWatch([args[position] for position in self.weights])
+        self._fixed = [position for position in self.weights if position not in self.loose]
+        self.watch = WeightWatch([args[position] for position in self._fixed])
         self.variants: OrderedDict[Hashable, Variant] = OrderedDict()
-        self.cache = WeightCache()
+
+    def release(self, positions: Iterable[int], args: Sequence[Any]) -> None:
+        """Makes inputs of these weights."""
+        for position in positions:
+            del self.weights[position]
+            self.loose.discard(position)
+        self._reset(args)
 
     def refresh(self, args: Sequence[Any]) -> bool:
         """Forgets what was compiled if the weights have changed, and says whether they have."""
-        if self.watch.holds([args[position] for position in self.weights]):
+        if self.watch.holds([args[position] for position in self._fixed]):
             return False
-        for position, old in zip(list(self.weights), self.watch.weights, strict=True):
-            # An attribute that gets a new tensor between calls is state, not a weight.
-            if (
-                args[position] is not old
-                and not self.segment.sources[position].held
-                and not isinstance(old, torch.nn.Parameter)
-            ):
-                del self.weights[position]
-        self.reset(args)
+        for position, old in zip(self._fixed, self.watch.weights, strict=True):
+            is_attribute = not self.segment.sources[position].held and not isinstance(old, torch.nn.Parameter)
+            if self.weights[position] in self.states or (is_attribute and args[position] is not old):
+                self.loose.add(position)
+        self._reset(args)
         return True
 
-    def _key(self, args: Sequence[Any]) -> Hashable:
-        return tuple(_geometry(args[position]) for position in self.inputs)
-
-    def variant(self, args: Sequence[Any], names: Callable[[], ModelNames], counts: Counts | None) -> Variant:
-        key = self._key(args)
-        if key in self.variants:
-            self.variants.move_to_end(key)
-            return self.variants[key]
+    def variant(self, args: Sequence[Any], context: Callable[[], Context]) -> Variant:
+        key = tuple(_geometry(args[position]) for position in (*self.inputs, *self.loose))
+        if variant := self.variants.get(key):
+            if not (moving := [position for position, x in variant.cached.items() if not x.equal(args[position])]):
+                self.variants.move_to_end(key)
+                return variant
+            self.release(moving, args)
+            return self.variant(args, context)
+        cached = {position: args[position].detach().clone() for position in self.loose if is_dense(args[position])}
         try:
-            variant = Variant(self.segment.capture(args, self.weights, names(), counts or Counter()))
+            variant = Variant(self.segment.capture(args, self.weights, context()), cached=cached)
         except WeightWritten as written:
-            del self.weights[written.args[0]]
-            self.reset(args)
-            return self.variant(args, names, counts)
+            self.release(written.args, args)
+            return self.variant(args, context)
         except TrainMode:
             variant = Variant(None)
         except Untraceable as reason:
@@ -103,3 +113,8 @@ class Site:
         if len(self.variants) > MAX_VARIANTS:
             self.variants.popitem(last=False)
         return variant
+
+    def written(self, variant: Variant) -> set[str]:
+        """The names of the model's tensors that the graph writes or rebinds."""
+        positions = (*self.segment.rebound, *(variant.captured.trace.mutated if variant.captured else ()))
+        return {self.names[position] for position in positions if position in self.names}

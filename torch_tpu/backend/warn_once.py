@@ -10,6 +10,7 @@ from torch_tpu.compiler.pipeline import HostOp
 from torch_tpu.ir.errors import TpuError
 
 _MOST_WARNED, _MOST_REFUSED = 5, 20  # host ops that one message lists
+_SPELL = "torch_tpu.register_decomposition spells an op with supported ones."
 
 
 class Notices:
@@ -30,7 +31,7 @@ class Notices:
     def refuse_if_strict(self, host_ops: Sequence[HostOp]) -> None:
         if host_ops and self.strict:
             listed = "".join(f"  {op}\n" for op in host_ops[:_MOST_REFUSED])
-            remedy = 'Replace them, or pass fallback="warn" to run them on the host.'
+            remedy = f'Replace them, or pass fallback="warn" to run them on the host. {_SPELL}'
             raise TpuError(f"These cannot run on the device:\n{listed}{remedy}")
 
     def report(self, host_ops: Sequence[HostOp]) -> None:
@@ -39,7 +40,7 @@ class Notices:
             self._said.update(op.reason for op in unsaid)
             listed = "; ".join(map(str, unsaid[:_MOST_WARNED]))
             more = f"; and {len(unsaid) - _MOST_WARNED} more" if len(unsaid) > _MOST_WARNED else ""
-            _warn(f"running on the host: {listed}{more}. torch_tpu.explain lists them all.")
+            _warn(f"running on the host: {listed}{more}. torch_tpu.explain lists them all. {_SPELL}")
 
 
 def _warn(message: str) -> None:

@@ -1,14 +1,18 @@
 """Notices changed weights on every call, at far less cost than reading them all.
 
-A tensor's version counter misses fused optimisers, writes through `.data` or NumPy, and BatchNorm's statistics. So the
-smaller tensors are also compared whole, and the larger ones at evenly spread samples.
+A tensor's version counter misses fused optimisers, writes through `.data` or NumPy, and BatchNorm's statistics. So a
+hook sees every optimiser's step, and the smaller tensors are also compared whole, and the larger ones at evenly spread
+samples.
 """
 
 import operator
+import threading
+import weakref
 from collections.abc import Sequence
 
 import numpy as np
 import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from torch_tpu.frontend.tracer import is_dense
 
@@ -16,6 +20,7 @@ WHOLE_BYTES = 2**19
 SAMPLES = 61  # a prime, so that samples do not all fall in one column
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _version = operator.attrgetter("_version")
+_watches, _watches_lock = weakref.WeakSet["WeightWatch"](), threading.Lock()
 
 
 class WeightWatch:
@@ -41,6 +46,9 @@ class WeightWatch:
             else:
                 self._sampled.append(view.numpy())
         self._state, self._copies = self._read(), list(map(bytes, self._whole))
+        self.ids, self.stepped = set(map(id, self.weights)), False
+        with _watches_lock:
+            _watches.add(self)
 
     def _read(self) -> tuple[object, ...]:
         return (
@@ -57,8 +65,23 @@ class WeightWatch:
     def holds(self, weights: Sequence[torch.Tensor]) -> bool:
         """Whether these are the same tensors, with the same values."""
         return (
-            len(weights) == len(self.weights)
+            not self.stepped
+            and len(weights) == len(self.weights)
             and all(map(operator.is_, weights, self.weights))
             and self._read() == self._state
             and all(map(bytes.startswith, self._copies, self._whole))  # compares in place, with no copy
         )
+
+
+def _after_step(optimiser: torch.optim.Optimizer, *_: object) -> None:
+    if torch.compiler.is_dynamo_compiling():  # a compiled step writes with ordinary ops, which count as versions
+        return
+    with _watches_lock:
+        watches = list(_watches)
+    groups = optimiser.param_groups if watches else ()
+    stepped = {id(x) for group in groups for x in group["params"] if x.grad is not None or optimiser.state.get(x)}
+    for watch in watches:
+        watch.stepped |= not watch.ids.isdisjoint(stepped)
+
+
+register_optimizer_step_post_hook(_after_step)

@@ -1,28 +1,33 @@
 """The whole road, from a traced graph to programs. Read it top to bottom."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import fx
 
 from torch_tpu.compiler.options import Settings
+from torch_tpu.compiler.resident import Resident, Rows
 from torch_tpu.compiler.simplify import simplify
+from torch_tpu.compiler.unobserved import rangeless, with_branches
 from torch_tpu.device_sim import reference
-from torch_tpu.frontend.tracer import Trace
+from torch_tpu.frontend.roles import Roles, carried_inputs
 from torch_tpu.fx_ir import graph as float_graph
-from torch_tpu.fx_ir.graph import ancestors, inputs_of, layer_of, op_name, outputs_of
+from torch_tpu.fx_ir.graph import MOVEMENT, ancestors, extract, inputs_of, layer_of, op_of, outputs_of
 from torch_tpu.fx_passes.insert_observers import Record, insert_observers
 from torch_tpu.fx_passes.partition import Stage, partition
 from torch_tpu.ir.errors import TpuError
 from torch_tpu.ir.float_graph import FloatGraph
-from torch_tpu.ir.graph import Graph
+from torch_tpu.ir.graph import Graph, State
 from torch_tpu.ir.verify import verify_graph
 from torch_tpu.lowering.lower import lower
 from torch_tpu.lowering.planning import plan
+from torch_tpu.lowering.states import with_states
 from torch_tpu.program import Program, run_arrays
+from torch_tpu.quant.policy import Policy
 from torch_tpu.quant.quantise import quantise
 from torch_tpu.quant.weights.integers import WeightCache
 
@@ -42,19 +47,24 @@ def host_op(name: str, reason: str, source: str) -> HostOp:
     return HostOp(name, f"{reason} ({source})" if source else reason, source)
 
 
-def fold(trace: Trace, for_integers: bool) -> fx.Graph:
-    """The traced graph after the FX passes. What it writes back to its inputs stays exact, if that needs no weights."""
-    graph = simplify(trace.graph, for_integers)
-    written = ancestors(outputs_of(graph)[len(trace.results) :][: len(trace.mutated)])
-    calls = (node for node in written if node.op == "call_function")
-    if not any("weight" in node.kwargs or "matmul" in op_name(node.target) for node in calls):
-        for node in written:
-            node.meta["exact"] = True
+def fold(traced: fx.Graph, roles: Roles, policy: Policy) -> fx.Graph:
+    """The traced graph after the FX passes, with what must stay in f32 marked as exact."""
+    table = policy.calibration if policy.may_quantise else None
+    graph = simplify(with_branches(traced, table) if table else traced, policy.may_quantise)
+    exact, states = roles.exact, {carried.place for carried in carried_inputs(graph).values()}
+    if policy.may_quantise and exact & states and lower(graph).graph:
+        exact -= states  # one program holds them, in types with room
+    outputs = outputs_of(graph)
+    for node in ancestors(outputs[place] for place in exact):
+        node.meta["exact"] = True
+    for node in rangeless(graph, roles.returned, table) if table else ():
+        node.meta.update(exact=True, rangeless=not node.meta.get("exact") and op_of(node) not in MOVEMENT)
     return graph
 
 
-def observing(graph: fx.Graph, record: Record) -> fx.Graph:
-    """The folded graph as calibration runs it."""
+def observed(traced: fx.Graph, record: Record) -> fx.Graph:
+    """The graph that calibration runs."""
+    graph = simplify(traced, for_integers=True)
     insert_observers(graph, record)
     return graph
 
@@ -63,7 +73,7 @@ def lower_stages(graph: fx.Graph) -> tuple[list[tuple[Stage, FloatGraph | None]]
     """The graph's stages, each with its float op graph unless it runs on the host."""
     whole, refused = lower(graph)
     if whole is not None and whole.graph.ops:
-        return [(Stage(graph, inputs_of(graph), outputs_of(graph), False), whole)], []
+        return [_with_carried(graph, whole)], []
     stages = [(stage, None if stage.on_host else lower(stage.graph)) for stage in partition(graph, refused)]
     for _, lowered in stages:
         if lowered and lowered.graph is None:
@@ -75,31 +85,66 @@ def lower_stages(graph: fx.Graph) -> tuple[list[tuple[Stage, FloatGraph | None]]
     return [(stage, lowered and lowered.graph) for stage, lowered in stages], host_ops
 
 
+def _with_carried(graph: fx.Graph, whole: FloatGraph) -> tuple[Stage, FloatGraph]:
+    """The graph as one stage, whose last ports are the states that it carries."""
+    inputs, outputs, carried = inputs_of(graph), outputs_of(graph), carried_inputs(graph)
+    if not carried:
+        return Stage(graph, inputs, outputs, False), whole
+    news = [state.place for state in carried.values()]
+    reads = sorted(range(len(inputs)), key=lambda number: inputs[number] in carried)
+    writes = [*(place for place in range(len(outputs)) if place not in news), *news]
+    inputs, outputs = [inputs[number] for number in reads], [outputs[place] for place in writes]
+    ports = replace(
+        whole.graph,
+        inputs=tuple(whole.graph.inputs[number] for number in reads),
+        outputs=tuple(whole.graph.outputs[place] for place in writes),
+    )
+    stage = Stage(
+        extract(inputs, (node for node in graph.nodes if node.op == "call_function"), outputs), inputs, outputs, False
+    )
+    states = [State.of(state.name, np.zeros(1, np.float32)) for state in carried.values()]
+    return stage, with_states(replace(whole, graph=ports), states)
+
+
 @dataclass(frozen=True, eq=False)
 class DeviceStage:
-    """`gaps` names the layers of a model with trained quantisers that still need calibration."""
+    """`gaps` names the layers of a model with trained quantisers that still need calibration. `rows` is by state."""
 
     graph: Graph
     gaps: tuple[str, ...]
     trained: bool
     settings: Settings
+    rows: dict[str, Rows | None] = field(default_factory=dict)
 
     @cached_property
     def program(self) -> Program:
         return Program(plan(self.graph, self.settings.policy.target, objective=self.settings.objective))
 
-    def __call__(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        arrays = [x.numpy() for x in inputs]
+    @cached_property
+    def _resident(self) -> Resident:
+        return Resident(self.program, self.rows)
+
+    def __call__(self, inputs: Sequence[torch.Tensor], in_place: bool = False) -> list[torch.Tensor]:
         on_device = self.settings.engine == "device"
+        if on_device and self.rows:
+            return self._resident.run(inputs, in_place)
+        arrays = [x.numpy() for x in inputs]
         return list(
             map(torch.from_numpy, run_arrays(self.program, arrays) if on_device else reference.run(self.graph, arrays))
         )
 
 
-def build_stage(
-    source: FloatGraph, settings: Settings, cache: WeightCache, integer_outputs: bool = False
-) -> DeviceStage:
-    quantised = quantise(source, settings.policy, cache, integer_outputs)
+class Ports(NamedTuple):
+    """What an export asks of its program's ports. `arrange` names, pairs and prepares them."""
+
+    arrange: Callable[[FloatGraph], FloatGraph]
+    integer_inputs: bool = False
+    integer_outputs: bool = False
+
+
+def build_stage(source: FloatGraph, settings: Settings, cache: WeightCache, ports: Ports | None = None) -> DeviceStage:
+    arrange, integer_inputs, integer_outputs = ports or Ports(lambda same: same)
+    quantised = quantise(arrange(source), settings.policy, cache, integer_outputs, integer_inputs)
     verify_graph(quantised.graph)
     return DeviceStage(quantised.graph, tuple(op.name for op in quantised.gaps), quantised.trained, settings)
 
@@ -125,11 +170,14 @@ class Compiled:
     def device_stages(self) -> list[DeviceStage]:
         return [step.run for step in self.steps if isinstance(step.run, DeviceStage)]
 
-    def __call__(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    def __call__(self, inputs: Sequence[torch.Tensor], in_place: bool = False) -> list[torch.Tensor]:
+        """If `in_place`, an input that is a cache may be updated and given back as its own new value."""
         values = {**dict(enumerate(inputs)), **self.constants}
         shared = set(values)
         for run, reads, writes in self.steps:
-            values.update(zip(writes, run([values[number] for number in reads]), strict=True))
+            given = [values[number] for number in reads]
+            results = run(given, in_place) if isinstance(run, DeviceStage) else run(given)
+            values.update(zip(writes, results, strict=True))
         results = []
         for number in self.outputs:
             results.append(values[number].clone() if number in shared else values[number])
@@ -137,16 +185,31 @@ class Compiled:
         return results
 
 
-def compile_graph(graph: fx.Graph, settings: Settings, cache: WeightCache) -> Compiled:
+def compile_graph(graph: fx.Graph, settings: Settings, cache: WeightCache, ports: Ports | None = None) -> Compiled:
+    """With `ports`, the result is one program or none."""
+    if ports and (whole := lower(graph).graph):
+        return Compiled([Step(build_stage(whole, settings, cache, ports), [], [])], [], {}, [])
     numbers = {node: number for number, node in enumerate(inputs_of(graph))}
     stages, host_ops = lower_stages(graph)
+    if ports:
+        return Compiled([], [], {}, host_ops)
     steps = []
     for stage, source in stages:
         run = _on_host(stage.graph) if source is None else build_stage(source, settings, cache)
+        if isinstance(run, DeviceStage) and run.graph.states:
+            run = replace(run, rows=_rows(graph, stage))
         writes = [numbers.setdefault(node, len(numbers)) for node in stage.outputs]
         steps.append(Step(run, [numbers[node] for node in stage.inputs], writes))
     constants = {numbers.setdefault(y, len(numbers)): y.meta["value"] for y in outputs_of(graph) if y.op == "get_attr"}
     return Compiled(steps, [numbers[node] for node in outputs_of(graph)], constants, host_ops)
+
+
+def _rows(graph: fx.Graph, stage: Stage) -> dict[str, Rows | None]:
+    outputs = outputs_of(graph)
+    return {
+        name: rows and (rows[0], stage.outputs.index(outputs[rows[1]]))
+        for name, _, rows in carried_inputs(graph).values()
+    }
 
 
 def _on_host(graph: fx.Graph) -> Callable[[Sequence[torch.Tensor]], list[torch.Tensor]]:

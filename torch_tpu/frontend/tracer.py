@@ -67,7 +67,8 @@ class Result(NamedTuple):
 
 @dataclass(frozen=True)
 class Trace:
-    """Its graph maps the arguments at `positions` to `results`, the new values of `mutated`, then views' bases."""
+    """Its graph maps the arguments at `positions` to `results`, the new values of `mutated`, then outputs that only the
+    backend reads, such as views' bases."""
 
     graph: fx.Graph
     positions: tuple[int, ...]

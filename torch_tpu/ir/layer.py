@@ -2,6 +2,10 @@
 
 from dataclasses import dataclass, replace
 
+FROM_EAGER = (
+    "eager"  # among an input's `readers`: code outside the graphs computed it, and another cut may include that
+)
+
 
 @dataclass(frozen=True)
 class Layer:

@@ -9,11 +9,11 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
 from torch_tpu.backend.module_paths import parameter_names
-from torch_tpu.backend.session import Call, Session
+from torch_tpu.backend.session import Session
 from torch_tpu.ir.errors import TpuError
-from torch_tpu.tools.inspection import copied
+from torch_tpu.tools.inspection import Arguments, quiet_call
 
-Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+__all__ = ["Arguments", "arguments_of", "progress_bar", "quiet_call", "require_calibrated"]
 _FORMS = "A batch is a tensor, a tuple of positional arguments, or a dict of keyword arguments."
 
 
@@ -52,14 +52,6 @@ def require_calibrated(session: Session, tool: str) -> None:
             f"{tool} needs a calibrated model. Run it inside `with torch_tpu.calibrate(compiled):` first, "
             "or pass options={'calibration': table}."
         )
-
-
-def quiet_call(session: Session, arguments: Arguments, tracing: bool = False) -> tuple[Call, Any]:
-    """Runs the model on copies of the arguments. Unlike `inspect_call`, it does not read every weight first."""
-    args, kwargs = copied(arguments)
-    call = Call(session, args, kwargs, inspecting=True, tracing=tracing)
-    with torch.no_grad():
-        return call, session.perform(call)
 
 
 def progress_bar(shown: bool | None) -> Progress:

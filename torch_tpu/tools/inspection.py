@@ -8,11 +8,14 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from torch_tpu.backend.session import Call, Session, session_of
+from torch_tpu.backend.snapshot import Snapshot
 from torch_tpu.compiler.pipeline import DeviceStage, HostOp
 from torch_tpu.ir import ops
 from torch_tpu.ir.errors import TpuError
 from torch_tpu.ir.precisions import FLOATS, precision_of
 from torch_tpu.program import Program
+
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 def copied(value: Any) -> Any:
@@ -23,14 +26,33 @@ def copied(value: Any) -> Any:
 def inspect_call(
     session: Session, args: Sequence[Any], kwargs: Mapping[str, Any], tracing: bool = False
 ) -> tuple[Call, Any]:
-    """Runs the model on copies of the arguments, after reading every weight in full."""
+    """Runs the model on copies of the arguments, after reading every weight in full. Its state is put back."""
+    with unchanged(session, args, kwargs) as before:
+        call, result = quiet_call(session, (tuple(args), dict(kwargs)), tracing, before)
+        return call, before.apart(result)
+
+
+def unchanged(session: Session, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Snapshot:
+    """A block in which a tool looks at the model, and after which the model is as it was."""
     if session.collector:
         raise TpuError("The model is being calibrated. Leave the calibrate block first.")
     session.check_weights(args, kwargs)
-    own_args, own_kwargs = copied((tuple(args), dict(kwargs)))
-    call = Call(session, own_args, own_kwargs, inspecting=True, tracing=tracing)
+    return session.snapshot(args, kwargs)
+
+
+def quiet_call(
+    session: Session, arguments: Arguments, tracing: bool = False, before: Snapshot | None = None
+) -> tuple[Call, Any]:
+    """Runs the model on copies of the arguments, with no warning. `before` learns of the parameters that it writes."""
+    call = Call(session, *copied(arguments), inspecting=True, tracing=tracing)
     with torch.no_grad():
-        return call, session.perform(call)
+        result = session.perform(call)
+    for visit in call.visits if before else ():
+        if visit.variant.captured and visit.inputs:
+            for position, value in zip(visit.variant.captured.trace.positions, visit.inputs, strict=True):
+                if isinstance(visit.args[position], torch.nn.Parameter):
+                    before.keep(visit.args[position], value.to(visit.args[position]))  # type: ignore[union-attr]
+    return call, result
 
 
 def device_stages(call: Call) -> list[DeviceStage]:
