@@ -158,7 +158,7 @@ class _Rewriter:
         if x.data is not None:
             return replace(x, shape=shape, data=x.data.reshape(shape))
         if x.shape != shape and (x, shape) not in self.views:
-            self.views[x, shape] = self.add(ops.Reshape(), [x], shape, name=f"{x.name}.reshape")
+            self.views[x, shape] = self.add(ops.Reshape(), [x], shape, name=f"{x.name}.view")
         return x if x.shape == shape else self.views[x, shape]
 
     def add(self, op: ops.Op, inputs: Sequence[Tensor], shape: Shape, name: str = "") -> Tensor:

@@ -1,16 +1,21 @@
 """Holds each stage of the road to the stage before it, so that a wrong number has one owner."""
 
-from collections.abc import Iterator, Mapping
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
+
+import numpy as np
 
 from torch_tpu.device_sim import reference
 from torch_tpu.diagnostics.dumps import Tensors, difference, graph_tensors
-from torch_tpu.diagnostics.similarity import Similarity, similarity
+from torch_tpu.diagnostics.similarity import Similarity, output_similarity, similarity
 from torch_tpu.fx_ir.graph import layer_of
 from torch_tpu.ir import ops
-from torch_tpu.tools.comparison import parity_floors
+from torch_tpu.ir.graph import Graph
+from torch_tpu.tools.comparison import output_floors
 from torch_tpu.tools.program_runs import StageRun
 from torch_tpu.tools.stages import Stages, Values, reference_values
+from torch_tpu.tools.tflite_micro import micro_layers
 
 Floors = tuple[float, float]  # the least cosine and euclidean similarity
 _FLOAT_FLOORS = (0.9999, 0.999)
@@ -20,7 +25,8 @@ _ROUNDED_FLOORS = (0.9, 0.5)  # where a stage rounds, one flipped tie spreads th
 class Step(NamedTuple):
     """How like the stage `against` a stage is. The two figures are the worst of the values that it is judged by.
 
-    If it `diverges`, `culprit` is the first layer that does.
+    If it `diverges`, `culprit` is the first layer that does. The quantised stage also has the `centred_cosine` of the
+    worst `part` of an output, and its floor.
     """
 
     stage: str
@@ -31,18 +37,21 @@ class Step(NamedTuple):
     floors: Floors | None
     diverges: bool
     culprit: str | None
+    centred_cosine: float | None = None
+    part: str = ""
+    centred_floor: float | None = None
 
 
-def steps(stages: Stages, with_onnx: bool, min_cosine: float | None, min_euclidean: float | None) -> Iterator[Step]:
-    """The floors given are for quantisation, the one step that is meant to change numbers."""
+def steps(stages: Stages, with_onnx: bool, least: tuple[float | None, float | None, float | None]) -> Iterator[Step]:
+    """`least` has the floors of `output_floors`, for quantisation: the one step that is meant to change numbers."""
     floors = _ROUNDED_FLOORS if stages.is_trained or stages.has_half_floats else _FLOAT_FLOORS
     if with_onnx:
         yield _float_step("eager", "onnx", stages.eager, stages.onnx, floors, by_outputs=False)
     yield _float_step("traced", "eager", stages.traced_modules, stages.eager, floors)
     yield _float_step("folded", "traced", stages.folded, stages.traced, floors)
     call, outputs = stages.call
-    cosine, euclidean = parity_floors(stages.session, call)
-    floors = cosine if min_cosine is None else min_cosine, euclidean if min_euclidean is None else min_euclidean
+    wanted = output_floors(stages.session, call, *least)
+    floors = wanted.cosine, wanted.euclidean
     quantised, on_device, wrong = list[Similarity](), list[Similarity](), list[str]()
     for program in stages.programs:
         order = {op.name: index for index, op in enumerate(program.stage.graph.ops)}
@@ -53,11 +62,23 @@ def steps(stages: Stages, with_onnx: bool, min_cosine: float | None, min_euclide
         on_device += _device_layers(program, expected, faults)
         wrong += faults
     # The model's outputs come from the device, so they speak for the reference only if the two agree.
-    results = quantised[-1:] if wrong else _alike(stages.eager.outputs, outputs, {})
-    diverges = any(_is_below(y, floors) for y in results)
-    culprit = _first_below([*quantised, *results], floors) if diverges else None
-    yield Step("reference", "folded", quantised, *_worst(results), floors, diverges, culprit)
+    expected = stages.eager.outputs
+    judged = (output_similarity(name, expected[name], y) for name, y in outputs.items() if name in expected)
+    results = quantised[-1:] if wrong else list(judged)
+    failed = next((y.name for y in results if not wanted.passed_by(y)), None)
+    culprit = None if failed is None else _first_below(quantised, floors) or failed
+    step = Step("reference", "folded", quantised, *_worst(results), floors, failed is not None, culprit)
+    centred = [(y.centred_cosine, f"{y.name}{y.part}") for y in results if y.centred_cosine is not None]
+    cosine, part = min(centred, default=(None, ""))
+    yield step._replace(centred_cosine=cosine, part=part, centred_floor=wanted.centred_cosine)
     yield Step("device", "reference", on_device, *_worst(on_device), None, bool(wrong), wrong[0] if wrong else None)
+
+
+def micro_step(content: bytes, name: str, graph: Graph, arrays: Sequence[np.ndarray]) -> Step:
+    """TFLite-Micro's run of a file against the program's integers."""
+    layers = list(micro_layers(content, name, graph, arrays))
+    culprit = next((layer.name for layer in layers if layer.sqnr_db < math.inf), None)
+    return Step("tflite-micro", "reference", layers, *_worst(layers), None, culprit is not None, culprit)
 
 
 def _quantised_layers(program: StageRun, stored: Tensors) -> Iterator[Similarity]:

@@ -162,7 +162,7 @@ class Stages:
     def _outputs(self, result: Any) -> Tensors:
         found = list(tensors_in(result))
         names = [path if path and not path[0].isdigit() else f"output.{path}".rstrip(".") for path, _ in found]
-        names = getattr(self.session.root, "output_names", names) if self.onnx_path else names
+        names = getattr(self.session.root, "_tpu_ports", ((), names))[1]
         return {name: _array(y) for name, (_, y) in zip(names, found, strict=True)}
 
 

@@ -25,6 +25,7 @@ class Operand:
     scales: tuple[float, ...] = ()
     zero_point: int = 0
     axis: int = 0
+    index: int = -1  # among the file's tensors
     data: np.ndarray | None = field(default=None, repr=False)
 
     @property

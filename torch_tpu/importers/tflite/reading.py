@@ -31,7 +31,7 @@ class _Damage(Exception):
 
 def read_graph(path: FileLike) -> FileGraph:
     """Only what the outputs depend on. Constants that the file stores narrow for a float operator become floats."""
-    name, content = file_name(path), _content(path)
+    name, content = file_name(path), read_content(path)
     if content[4:8] != b"TFL3":
         raise TpuError(f"{name} is not a TFLite model: it lacks the mark TFL3. Check that the download is whole.")
     try:
@@ -41,7 +41,8 @@ def read_graph(path: FileLike) -> FileGraph:
         raise TpuError(f"{name} is damaged: {cause}. Convert or download it again.") from error
 
 
-def _content(file: FileLike) -> bytes:
+def read_content(file: FileLike) -> bytes:
+    """The file's bytes, or just the first few if they show that it is no TFLite model."""
     try:
         with on_disk(file) as path, open(path, "rb") as opened:
             if os.fstat(opened.fileno()).st_size <= MAX_FILE_BYTES:
@@ -118,7 +119,7 @@ class _Reader:
     def operand(self, index: int) -> Operand:
         if index not in self.operands:
             _need(0 <= index < self.main.TensorsLength(), "an operand is no tensor")
-            self.operands[index] = self.tensor(self.main.Tensors(index))
+            self.operands[index] = replace(self.tensor(self.main.Tensors(index)), index=index)
         return self.operands[index]
 
     def tensor(self, table: Any) -> Operand:

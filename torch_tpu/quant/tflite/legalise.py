@@ -11,7 +11,7 @@ from functools import partial, singledispatchmethod
 import numpy as np
 
 from torch_tpu.ir import ops
-from torch_tpu.ir.epilogue import UNBOUNDED, Affine, affine
+from torch_tpu.ir.epilogue import UNBOUNDED, Affine, Requant, affine
 from torch_tpu.ir.graph import Graph, Scan
 from torch_tpu.ir.target import Target
 from torch_tpu.ir.tensors import DType, Tensor, TensorType
@@ -306,5 +306,7 @@ def _has_integers(op: ops.Op) -> bool:
     """Whether the op came finished from an imported file."""
     if isinstance(op, Scan):
         return all(map(_has_integers, op.body.ops))
-    is_requantised = op.epilogue is not None and not isinstance(op.epilogue, Affine) and op.inputs[0].type.scale != 1
+    is_requantised = isinstance(op.epilogue, Requant) and (
+        op.output.dtype is not DType.I32 or isinstance(op, ops.Resample)
+    )
     return is_requantised or isinstance(op, ops.Lookup | ops.TfliteSoftmax | ops.Logistic)
