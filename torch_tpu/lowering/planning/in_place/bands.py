@@ -78,7 +78,7 @@ class Bands:
         group = Group((task,), (True,), Tiling(shape, tuple(range(len(shape)))), Doubling.NONE, False)
         need += sum(self._room.aligned(x.nbytes) for x in tensors if not homes[x].suits_compute(x))
         cost = COMMAND_WORK + task.output.size * compute_rate(task.op, self._target).work
-        for x in task.op.inputs:
+        for x in () if homes[task.output].buffer in self._job.lasting else task.op.inputs:  # a port keeps its buffer
             if task.may_overwrite(x) and self._may_overlap(x, task.output, list(tensors), index, index):
                 heir = homes[x].buffer, homes[task.output].buffer
                 return Option(index, index, group, need - self._room.aligned(x.nbytes), cost, heir)
