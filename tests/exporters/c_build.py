@@ -2,32 +2,28 @@
 
 import functools
 import shutil
-import subprocess
 import tempfile
 from pathlib import Path
 
 import pytest
 
-WARNINGS = ["-std=c99", "-pedantic", "-Wall", "-Wextra", "-Werror"]
+from tests.exporters.cortex_m import WARNINGS, run
+
+__all__ = ["WARNINGS", "needs_gcc", "run", "self_test"]
+
 CHECKED = [*WARNINGS, "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
 needs_gcc = pytest.mark.skipif(not shutil.which("gcc"), reason="gcc is not installed")
 _OBJECTS = tempfile.TemporaryDirectory()
 
 
-def run(*command, cwd, check=True):
-    result = subprocess.run([*map(str, command)], cwd=cwd, capture_output=True, text=True, timeout=170)
-    assert not (check and result.returncode), result.stdout + result.stderr
-    return result
-
-
 @functools.cache
-def _runtime(uses_float):
-    """A place for the runtime's objects, which depend on nothing else in a program."""
+def _runtime():
+    """A place for the objects that are the same for every program."""
     return Path(tempfile.mkdtemp(dir=_OBJECTS.name))
 
 
 def self_test(footprint, lazy=False, check=True):
-    folder, objects = footprint.folder, _runtime(footprint.uses_float)
+    folder, objects = footprint.folder, _runtime()
     if not (objects / "lazy_port.o").exists():
         sources = [*sorted(folder.glob("tpu_*.c")), Path(__file__).with_name("lazy_port.c")]
         run("gcc", *CHECKED, "-O1", "-I", folder, "-c", *sources, cwd=objects)

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 from tests import graphs
-from tests.exporters.c_build import WARNINGS, needs_gcc, run, self_test
+from tests.exporters.c_build import needs_gcc, self_test
+from tests.exporters.cortex_m import WARNINGS, run
 from tests.graph_maker import I16, U8, GraphMaker
 from tests.planned import HOSTILE_NAMES, planned_cnn, random_executable
 from torch_tpu.exporters.c.source import write_c
@@ -25,6 +26,7 @@ MCU = Target.preset("mcu")
 CORTEX_M = ["arm-none-eabi-gcc", "-mcpu=cortex-m3", "-mthumb", "-O2", *WARNINGS]
 needs_arm = pytest.mark.skipif(not shutil.which(CORTEX_M[0]), reason="gcc-arm-none-eabi is not installed")
 SEEDS = range(20)
+OTHER_KINDS = ("scatter", "sort", "staged_sum", "tflite_softmax", "logistic")  # test_c_kernels.py has these
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -36,7 +38,7 @@ def test_random_graphs_are_bit_exact(tmp_path, seed):
 
 def test_those_graphs_hold_every_integer_op():
     executables = [random_executable(seed, length=14) for seed in SEEDS]
-    assert {op.kind for e in executables for op in e.ops} == ops.KINDS.keys() - {"formula"}
+    assert {op.kind for e in executables for op in e.ops} == ops.KINDS.keys() - {"formula", *OTHER_KINDS}
     weights = {op.weight.dtype for e in executables for op in e.ops if isinstance(op, ops.Conv)}
     assert weights == {DType.I4, DType.I8, DType.I16}
     assert {len(e.target.memories) for e in executables} == {2, 3}

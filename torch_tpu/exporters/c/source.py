@@ -1,8 +1,10 @@
 """Exports an integer program as a C99 folder that runs the same commands in static memory."""
 
+import re
 import string
 import urllib.parse
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,27 +12,32 @@ import jinja2
 import numpy as np
 
 from torch_tpu.device_sim import reference
-from torch_tpu.device_sim.command_rules import footprint as view_footprint
-from torch_tpu.exporters.c.tables import OP_BYTES, TENSOR_BYTES, Tables
-from torch_tpu.exporters.folders import make_folder
+from torch_tpu.exporters.c.commands import Commands
+from torch_tpu.exporters.c.listing import Listing, integer_literal
+from torch_tpu.exporters.c.memories import Memories, whole_words
+from torch_tpu.exporters.c.ports import CPort, reset
+from torch_tpu.exporters.own_files import c_folder
 from torch_tpu.exporters.samples import noise
-from torch_tpu.ir import cost
-from torch_tpu.ir.commands import DDR, Repeat
+from torch_tpu.ir import ops
 from torch_tpu.ir.errors import TpuError
 from torch_tpu.ir.executable import Executable
-from torch_tpu.ir.files import PathLike, write_atomically
-from torch_tpu.ir.formats.command_words import encode_commands, views_of
+from torch_tpu.ir.files import PathLike
 from torch_tpu.ir.formats.text import name_text, size_text
-from torch_tpu.ir.packing import constant_image
+from torch_tpu.ir.graph import Graph, Scan
+from torch_tpu.ir.target import STACK_BYTES
+from torch_tpu.ir.tensors import DType
 
-MAX_MEMORY_BYTES = 2**31 - 1
 _FILES = Path(__file__).with_name("files")
 _IN_LITERALS = frozenset((string.ascii_letters + string.digits + " _.,:-<>=+()[]").encode())
+_TAKEN_NAMES = re.compile(r"tpu(_.*)?|self_test|std(int|def|io|lib|bool)|strings?|math|features|arm_mve|all|clean|test")
 
 
 @dataclass(frozen=True)
 class Footprint:
-    """The bytes of an exported program's data. Its code, its stack and the caller's arrays come on top."""
+    """The bytes of an exported program's data. Its code, its stack and the caller's arrays come on top.
+
+    Commands are calls in the code, so `command_bytes` is 0. `stack_bytes` is a bound for a Cortex-M.
+    """
 
     folder: Path
     weight_bytes: int
@@ -38,6 +45,7 @@ class Footprint:
     table_bytes: int
     memories: tuple[tuple[str, int], ...]
     uses_float: bool
+    stack_bytes: int = 0
 
     @property
     def flash_bytes(self) -> int:
@@ -48,99 +56,95 @@ class Footprint:
         return sum(nbytes for _, nbytes in self.memories)
 
     def __str__(self) -> str:
-        flash = (("weights", self.weight_bytes), ("commands", self.command_bytes), ("tables", self.table_bytes))
+        flash = (("weights", self.weight_bytes), ("tables", self.table_bytes))
         lines = [
             f"{title} {size_text(total)}: {', '.join(f'{name_text(name)} {size_text(n)}' for name, n in parts)}"
             for title, total, parts in (("flash", self.flash_bytes, flash), ("RAM", self.ram_bytes, self.memories))
         ]
+        lines.append(f"stack at most {size_text(self.stack_bytes)}")
         return "\n".join([*lines, "floats only at the inputs and outputs" if self.uses_float else "no floats"])
 
 
-def write_c(folder: PathLike, executable: Executable, sample: Sequence[np.ndarray] | None = None) -> Footprint:
-    """`sample` is the self-test's input, an array for each port."""
-    e, graph, tables = executable, executable.graph, Tables()
-    _check_addresses(e)
-    if not graph.outputs:
-        raise TpuError("The program has no output, so there is nothing to export. Return a tensor from the model.")
-    op_rows = [(op.name, tables.op(op)) for op in e.ops]
+def write_c(
+    folder: PathLike, executable: Executable, sample: Sequence[np.ndarray] | None = None, name: str = "model"
+) -> Footprint:
+    """`sample` is the self-test's input, an array for each argument. `name` starts the model's files and symbols."""
+    e, graph = executable, executable.graph
+    _check_name(name)
+    _check_program(e)
+    memories, listing = Memories(e), Listing()
     inputs, outputs = (
-        [tables.port(port, f"{role}{i}", addresses[i]) for i, port in enumerate(ports)]
+        [CPort(port, f"{role}{i}", memories.dense(addresses[i], port.tensor)) for i, port in enumerate(ports)]
         for role, ports, addresses in (
-            ("input", graph.inputs, e.input_addresses),
-            ("output", graph.outputs, e.output_addresses),
+            ("input", graph.arguments, e.input_addresses),
+            ("output", graph.returned, e.output_addresses),
         )
     )
-    ports = (*graph.inputs, *graph.outputs)
-    sample = noise(graph) if sample is None else sample
-    arrays = zip(ports, [*sample, *reference.run(graph, sample)], strict=True)
-    goldens = [np.asarray(x, np.float32 if port.is_float else port.dtype).tobytes() for port, x in arrays]
-    commands, arena_start = _seven_bit(encode_commands(e.commands)), e.constant_bytes // 16 * 16
-    sizes = (e.memory_bytes[DDR] - arena_start, *e.memory_bytes[1:])
+    states = zip(graph.state_ports, e.input_addresses[len(inputs) :], strict=True)
+    resets = [(reset(state, port, memories.dense(at, port.tensor)), state.name) for (state, port, _), at in states]
+    values = {
+        "uploads": [listing.statement(port.upload(), port.name) for port in inputs],
+        "commands": Commands(e, memories, listing),
+        "downloads": [listing.statement(port.download(), port.name) for port in outputs],
+        "resets": [listing.statement(*call) for call in resets],
+    }
+    float_ports = any(each.port.is_float for each in (*inputs, *outputs))
     footprint = Footprint(
-        folder=make_folder(folder),
-        weight_bytes=_whole_words(e.constant_bytes),
-        command_bytes=len(commands) + len(e.commands),
-        table_bytes=OP_BYTES * len(op_rows) + TENSOR_BYTES * len(ports) + 4 * len(tables.arguments),
-        memories=tuple((memory.name, _whole_words(n)) for memory, n in zip(e.target.memories, sizes, strict=True)),
-        uses_float=any(p.is_float for p in ports) or any(y.dtype.is_float for op in e.ops for y in op.outputs),
+        folder=Path(folder),
+        weight_bytes=whole_words(e.constant_bytes),
+        command_bytes=0,
+        table_bytes=sum(len(table.values) * table.itemsize for table in listing.tables),
+        memories=memories.sizes
+        + (("states", memories.state_bytes + 4),) * bool(resets),  # and the word that marks them
+        uses_float=float_ports or any(y.dtype.is_float for op in e.ops for y in op.outputs),
+        stack_bytes=STACK_BYTES,
     )
     declared = [*(f"const {p.c_type} *{p.variable}" for p in inputs), *(f"{p.c_type} *{p.variable}" for p in outputs)]
-    values = {
-        "target": e.target.name,
-        "footprint": footprint,
-        "uses_float": footprint.uses_float,
-        "memories": footprint.memories,
-        "inputs": inputs,
-        "outputs": outputs,
-        "signature": ", ".join(declared),
-        "ops": op_rows,
-        "arguments": tables.arguments,
-        "commands": commands,
-        "engines": [cost.engine(command, e.target) for command in e.commands],
-        "constants": constant_image(e).tobytes(),
-        "constant_bytes": e.constant_bytes,
-        "arena_start": arena_start,
-        "goldens": goldens,
-    }
+    values |= {"name": name, "NAME": name.upper(), "target": e.target.name, "footprint": footprint, "listing": listing}
+    values |= {"memories": memories, "inputs": inputs, "outputs": outputs, "signature": ", ".join(declared)}
+    values["runs"], values["goldens"] = _goldens(graph, noise(graph) if sample is None else sample)
     environment = _environment()
-    for file in sorted(_FILES.iterdir()):
-        if file.suffix == ".jinja":
-            write_atomically(footprint.folder / file.stem, environment.get_template(file.name).render(values))
-        elif file.suffix in (".c", ".h"):
-            write_atomically(footprint.folder / file.name, file.read_bytes())
+    with c_folder(folder) as write:
+        for file in sorted(_FILES.glob("*.jinja")):
+            write(file.stem.replace("model", name), environment.get_template(file.name).render(values))
+        for file in sorted(_FILES.glob("kernels/*.[ch]")):
+            write(file.name, file.read_bytes())
     return footprint
 
 
-def _check_addresses(e: Executable) -> None:
-    """Constants go to flash and the arena to RAM, so no view may lie in both."""
-    if max(e.memory_bytes) > MAX_MEMORY_BYTES:
+def _check_name(name: str) -> None:
+    if not re.fullmatch(r"[A-Za-z][A-Za-z0-9_]{0,39}", name):
+        raise TpuError(f"name={name!r:.60} cannot start a C name. Give a letter, then up to 39 letters, digits or _.")
+    if _TAKEN_NAMES.fullmatch(name.lower()):
         raise TpuError(
-            f"The program needs {size_text(max(e.memory_bytes))} of one memory, over C export's limit of 2 GiB. "
-            "Export a smaller batch."
+            f"name={name!r} is taken by a C header, a build target or the export's own files. Choose another."
         )
-    rounds = 1
-    for index, command in enumerate(e.commands):
-        rounds = command.rounds if isinstance(command, Repeat) else rounds
-        for view in views_of(command):
-            low, high = sorted((view.offset, view.offset + view.step * (rounds - 1)))
-            extent = view_footprint(view.shape, view.strides, view.itemsize)[0]
-            if view.memory == DDR and low < e.constant_bytes < high + extent:
-                raise TpuError(f"Command {index} reads both constants and the arena. Compile the program again.")
 
 
-def _whole_words(nbytes: int) -> int:
-    return max(-(-nbytes // 8), 1) * 8
+def _check_program(e: Executable) -> None:
+    """Floats may be moved and converted, and a last layer may give them."""
+    if not e.graph.returned:
+        raise TpuError("The program has no output, so there is nothing to export. Return a tensor from the model.")
+    computing = [op for op in e.ops if not isinstance(op, ops.Movement | Scan)]
+    stored = [(op.name, x) for op in computing for x in (*op.inputs, op.output)]
+    stored += [(port.name, port.tensor) for port in (*e.graph.inputs, *e.graph.outputs)]
+    arithmetic = (op for op in computing if not op.copies and not isinstance(op, ops.Convert))
+    floating = [op.name for op in arithmetic if any(x.dtype.is_float for x in op.inputs)]
+    for name in floating + [name for name, x in stored if x.dtype in (DType.F16, DType.BF16)]:
+        raise TpuError(
+            f"{name} computes in floating point, and C export takes integer programs. Calibrate the model, and use the "
+            "precision int8, int16 or w4a8 for every layer."
+        )
 
 
-def _seven_bit(words: np.ndarray) -> bytes:
-    """As `read_word` in tpu_runtime.c reads them."""
-    encoded = bytearray()
-    for bits in (words << 1 ^ words >> 63).tolist():
-        while bits > 127:
-            encoded.append(bits & 127 | 128)
-            bits >>= 7
-        encoded.append(bits)
-    return bytes(encoded)
+def _goldens(graph: Graph, sample: Sequence[np.ndarray]) -> tuple[int, list[bytes]]:
+    """How often the self-test runs the sample, and the bytes of its inputs and last outputs."""
+    runs, results = 1, reference.run(graph, graph.first_inputs(sample))
+    if graph.states:
+        with suppress(TpuError):  # the first run may have filled a cache
+            runs, results = 2, reference.run(graph, [*sample, *results[len(graph.returned) :]])
+    arrays = zip((*graph.arguments, *graph.returned), [*sample, *results], strict=False)
+    return runs, [np.asarray(x, np.float32 if port.is_float else port.dtype).tobytes() for port, x in arrays]
 
 
 def _environment() -> jinja2.Environment:
@@ -150,7 +154,7 @@ def _environment() -> jinja2.Environment:
         trim_blocks=True,
         keep_trailing_newline=True,
     )
-    environment.filters.update(comment=_comment, literal=_literal, numbers=_numbers, words=_words)
+    environment.filters.update(comment=_comment, literal=_literal, numbers=_numbers, words=_words, lines=_lines)
     return environment
 
 
@@ -165,12 +169,16 @@ def _literal(text: str) -> str:
 
 
 def _numbers(values: Sequence[int]) -> str:
-    rows = (", ".join(map(str, values[i : i + 20])) for i in range(0, len(values), 20))
-    return "\n".join(f"    {row}," for row in rows) or "    0"
+    texts = [integer_literal(value) for value in values]
+    return _lines([", ".join(texts[i : i + 10]) + "," for i in range(0, len(texts), 10)])
+
+
+def _lines(statements: Sequence[str]) -> str:
+    return "\n".join(f"    {statement}" for statement in statements)
 
 
 def _words(data: bytes) -> str:
-    backwards = np.frombuffer(data.ljust(_whole_words(len(data)), b"\0"), "<u8").astype(">u8").tobytes()
+    backwards = np.frombuffer(data.ljust(whole_words(len(data)), b"\0"), "<u8").astype(">u8").tobytes()
     return "\n".join(
         f"    0x{backwards[i : i + 48].hex(' ', 8).replace(' ', ',0x')}," for i in range(0, len(backwards), 48)
     )

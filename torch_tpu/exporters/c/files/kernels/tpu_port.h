@@ -1,9 +1,22 @@
-/* The two functions that a port to real hardware provides. tpu_port.c has plain ones, which copy at once. */
+/* SPDX-License-Identifier: Apache-2.0
+   The two functions that a port to real hardware provides. tpu_port.c has plain ones, which copy at once.
+   A target with one RAM calls neither. */
 #ifndef TPU_PORT_H
 #define TPU_PORT_H
 
 #include <stddef.h>
 #include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* Marks a function that every exported folder defines alike, so that the objects of two models link together. */
+#if defined(__GNUC__) && !defined(_WIN32) && !defined(__CYGWIN__)
+#define TPU_SHARED __attribute__((weak))
+#else
+#define TPU_SHARED
+#endif
 
 #define TPU_MAX_RANK 9
 #define TPU_ALL_COPIES UINT32_MAX
@@ -29,5 +42,9 @@ void tpu_dma_wait(int engine, uint32_t id);
 
 /* Makes a copy with the processor. A port can use it for shapes that its engines cannot take. */
 void tpu_copy_now(const tpu_copy *copy);
+
+#ifdef __cplusplus
+}
+#endif
 
 #endif

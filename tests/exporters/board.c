@@ -1,0 +1,78 @@
+/* Runs an exported self-test on QEMU's Cortex-M boards, and prints what model_run took: instructions and stack. */
+#include <stdint.h>
+
+#define REGISTER(address) (*(volatile uint32_t *)(address))
+#define PAINT 0xA5C3E187u
+#define PAINTED_WORDS 2048
+#define PORTS void *a, void *b, void *c, void *d, void *e, void *f, void *g, void *h, void *i, void *j, void *k, void *l
+
+extern uint32_t stack_top[];
+int main(void);
+int __real_model_run(PORTS);
+
+static uint32_t ticks_per_million, started, layer_started, layer_ticks[1024];
+
+static void semihost(uint32_t operation, const void *argument) {
+    register uint32_t r0 __asm__("r0") = operation;
+    register const void *r1 __asm__("r1") = argument;
+    __asm__ volatile("bkpt 0xAB" : "+r"(r0) : "r"(r1) : "memory");
+}
+
+static void say(const char *key, uint32_t value) {
+    char digits[12] = "          \n";
+    for (int at = 9; at == 9 || value; value /= 10) digits[at--] = (char)('0' + value % 10);
+    semihost(4, key);
+    semihost(4, digits);
+}
+
+/* SysTick counts down from 2^24, once in 30 to 40 instructions. */
+static uint32_t ticks(void) { return 0xFFFFFF - REGISTER(0xE000E018); }
+static uint32_t instructions(uint32_t count) { return (uint32_t)((uint64_t)count * 1000000 / ticks_per_million); }
+
+void after_layer(int layer) {
+    uint32_t now = ticks();
+    layer_ticks[layer % 1024] += now - layer_started;
+    layer_started = now;
+}
+
+/* It passes on more pointers than a model has ports, which the calling convention allows. */
+int __wrap_model_run(PORTS) {
+    volatile uint32_t *top;
+    uint32_t depth = PAINTED_WORDS;
+    __asm__ volatile("mov %0, sp" : "=r"(top));
+    for (int at = 1; at <= PAINTED_WORDS; at++) top[-at] = PAINT;
+    started = layer_started = ticks();
+    int status = __real_model_run(a, b, c, d, e, f, g, h, i, j, k, l);
+    uint32_t taken = ticks() - started;
+    while (depth > 0 && *(top - depth) == PAINT) depth--;
+    say("instructions", instructions(taken));
+    say("stack", 4 * depth);
+    for (int layer = 0; layer < 1024 && layer_ticks[layer]; layer++) say("layer", instructions(layer_ticks[layer]));
+    return status;
+}
+
+static void leave(uint32_t status) {
+    say("wrapped", REGISTER(0xE000E010) >> 16 & 1);
+    say("status", status);
+    semihost(0x18, (const void *)0x20026);
+}
+
+static void fault(void) { leave(99); }
+
+/* QEMU loads the data, and its memory starts as zeros. */
+void reset(void) {
+    uint32_t turns = 500000;
+    REGISTER(0xE000ED88) = 0xF << 20; /* turns on floats and Helium */
+    REGISTER(0xE000E014) = 0xFFFFFF;
+    REGISTER(0xE000E018) = 0;
+    REGISTER(0xE000E010) = 5;
+    while (!REGISTER(0xE000E018)) continue;
+    (void)REGISTER(0xE000E010);
+    started = ticks();
+    __asm__ volatile("1: subs %0, #1\n bne 1b" : "+l"(turns) : : "cc");
+    ticks_per_million = ticks() - started;
+    leave((uint32_t)main());
+}
+
+__attribute__((section(".vectors"), used)) static const uintptr_t vectors[] = {
+    (uintptr_t)stack_top, (uintptr_t)reset, (uintptr_t)fault, (uintptr_t)fault};
