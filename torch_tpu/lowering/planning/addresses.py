@@ -63,12 +63,15 @@ def assign_addresses(job: Job, listing: Listing, given: dict[Buffer, int], targe
             offsets = [job.image.nbytes + offset for offset in allocate(blocks)]
         else:
             space = room.capacity if memory == room.local else Middle(target).staging_bytes
-            offsets = allocate(blocks, space, QUICK_STEPS)
+            fixed = [index for index, buffer in enumerate(buffers) if buffer not in listing.pieces]
+            packing = allocate([blocks[index] for index in fixed], 0 if listing.pieces else space, QUICK_STEPS)
+            placed = dict(zip(fixed, packing, strict=True))
+            if not overflow and height([blocks[index] for index in fixed], packing) <= space:
+                wishes = [min(needed_from.get(buffer, lives[buffer][0]), lives[buffer][0]) for buffer in buffers]
+                _move_for_prefetch(blocks, placed, wishes, space)
+            offsets = [placed.get(index, space) for index in range(len(blocks))]
             ends = (offset + block.size for offset, block in zip(offsets, blocks, strict=True))
             overflow += [(buffer, end - space) for buffer, end in zip(buffers, ends, strict=True) if end > space]
-            if not overflow:
-                wishes = [min(needed_from.get(buffer, lives[buffer][0]), lives[buffer][0]) for buffer in buffers]
-                _move_for_prefetch(blocks, offsets, wishes, space)
         addresses.update(zip(buffers, offsets, strict=True))
     for memory in range(DDR + 1, room.local):
         _close_holes(addresses, [buffer for buffer in lives if listing.memory(buffer) == memory], room)
@@ -124,18 +127,24 @@ def _prefetch_starts(listing: Listing, clock: Clock) -> dict[Buffer, int]:
     return wishes
 
 
-def _move_for_prefetch(blocks: list[Block], offsets: list[int], wishes: list[int], space: int) -> None:
-    """In order of use, moves each block to the lowest address that is free from its wish, or from soonest after."""
+def _move_for_prefetch(blocks: list[Block], offsets: dict[int, int], wishes: list[int], space: int) -> None:
+    """In order of use, moves each block to the lowest address that is free from its wish, or from soonest after.
+
+    A block that has no offset yet gets one if there is room.
+    """
     times = sorted({*wishes, *(block.first for block in blocks)})
     spans = [(bisect.bisect_left(times, first), bisect.bisect_right(times, last) - 1) for first, last, _ in blocks]
     taken = Occupancy(len(times))
-    for span, block, offset in zip(spans, blocks, offsets, strict=True):
-        taken.add(*span, offset, block.size)
+    for index, offset in offsets.items():
+        taken.add(*spans[index], offset, blocks[index].size)
     for index, ((first, last), block) in enumerate(zip(spans, blocks, strict=True)):
         early = max(bisect.bisect_left(times, wishes[index]), first - MOST_AHEAD)
-        if early == first:
-            continue
-        taken.remove(first, last, offsets[index], block.size)
+        if index in offsets:
+            taken.remove(first, last, offsets[index], block.size)
+        elif (free := taken.lowest(first, last, block.size, space)) is not None:
+            offsets[index] = free
+        else:
+            return
         trial = early
         while early < first:  # the earliest start that has room, by bisection
             free = taken.lowest(trial, last, block.size, space)

@@ -41,12 +41,16 @@ class Action(NamedTuple):
 
 @dataclass(eq=False)
 class Listing:
-    """`slots` are the buffers for tiles, each with its stage's first action. `guests` name tensors that borrow one."""
+    """`slots` are the buffers for tiles, each with its stage's first action. `guests` name tensors that borrow one.
+
+    `pieces` each hold one tile of weights, and are alive only from its load to its last use.
+    """
 
     memories: dict[Buffer, int]
     actions: list[Action] = field(default_factory=list)
     slots: dict[Buffer, int] = field(default_factory=dict)
     guests: list[tuple[str, Buffer]] = field(default_factory=list)
+    pieces: set[Buffer] = field(default_factory=set)
 
     def memory(self, buffer: Buffer) -> int:
         return self.memories.get(buffer, DDR)
@@ -172,19 +176,26 @@ class _GroupWriter:
     def __init__(self, listing: Listing, schedule: Schedule, room: Room, doubles_stages: bool, stage: int) -> None:
         self._listing, self._homes, self._local = listing, schedule.homes, room.local
         self._doubles_stages, self._stage, self._grids = doubles_stages, stage, schedule.grids
+        self._streams_weights, self._room = schedule.streams_weights, room
         self._streams: dict[Tensor, _Stream] = {}
 
     def write(self, group: Group) -> None:
         grid, footprint = group.geometry(self._grids)
-        inputs, streams = footprint.inputs(), self._streams
+        inputs, streams, gathered = footprint.inputs(), self._streams, None
         for work, escapes in zip(group.works, group.escaping, strict=True):
             for x, _ in reversed(work.operands):  # parameters first: they wait for nothing
                 if x not in streams:
                     streams[x] = _Stream(x, inputs[x], work.index)
                     self._connect(streams[x], _copies(grid, inputs[x], group.doubling))
+                    visits, sweeps = (int(each[0]) for each in grid.visits(inputs[x]))
+                    if self._streams_weights and x is work.parameters and streams[x].home and sweeps == 1:
+                        streams[x].slots = [self._piece(streams[x]) for _ in range(visits)]
             y = work.output
             streams[y] = _Stream(y, footprint.made[y], work.index)
-            if escapes:
+            if group.stores_once and self._listing.memory(self._homes[y].buffer) < self._local:
+                slot = self._listing.new_slot(y.name, y.nbytes, self._local)
+                streams[y].whole = gathered = dense(slot, y.shape, y.dtype.itemsize)
+            elif escapes:
                 self._connect(streams[y], _copies(grid, footprint.made[y], group.doubling))
             elif y not in footprint.hosts:
                 streams[y].slots = [self._listing.new_slot(y.name, streams[y].nbytes, self._local)]
@@ -206,6 +217,8 @@ class _GroupWriter:
             for work in group.works:
                 if first or streams[work.output].axes & changed:
                     self._compute(work)
+        for source, target in self._homes[y].stores(gathered, (0,) * len(y.shape)) if gathered else ():
+            _copy(self._listing, Copy(work.index, source, target), self._stage, self._room)
 
     def _connect(self, stream: _Stream, copies: int) -> None:
         listing, home, name = self._listing, self._homes[stream.tensor], stream.tensor.name
@@ -219,6 +232,12 @@ class _GroupWriter:
             [listing.new_slot(name, stream.nbytes, between) for between in range(memory + 1, self._local)]
             for _ in range(2 if self._doubles_stages else copies)
         ]
+
+    def _piece(self, stream: _Stream) -> Buffer:
+        piece = Buffer(stream.tensor.name, stream.nbytes)
+        self._listing.memories[piece] = self._local
+        self._listing.pieces.add(piece)
+        return piece
 
     def _advance(self, stream: _Stream, index: list[int], is_input: bool) -> None:
         for regions in stream.advance(index):

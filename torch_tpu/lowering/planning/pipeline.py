@@ -2,6 +2,7 @@
 
 import bisect
 from operator import attrgetter
+from typing import NamedTuple
 
 from torch_tpu.ir import cost
 from torch_tpu.ir.commands import DDR
@@ -18,16 +19,39 @@ from torch_tpu.lowering.planning.middle_memory import Middle
 from torch_tpu.lowering.planning.regions import Room
 from torch_tpu.lowering.planning.rewrites.splitting import TooSmall, fit_ops, layer
 from torch_tpu.lowering.planning.schedule import Group, Schedule
+from torch_tpu.lowering.planning.streaming import with_streamed_weights
 from torch_tpu.lowering.planning.tasks import Job
 from torch_tpu.lowering.planning.timing import Clock
-from torch_tpu.lowering.planning.waits import encode, sink_stores
+from torch_tpu.lowering.planning.waits import Encoded, encode, sink_stores
 
 ATTEMPTS = 5  # at packing local memory, before no tensor stays there between groups
 MOST_GROWTH = 8  # in commands, which take flash and time, for the sake of RAM
 LEAST_GAIN = 0.05  # of the RAM, for which half the local memory is worth its cycles
+STALLING = 1.12  # times the busiest engine's cycles: below this, streaming is not worth planning twice for
+LEAST_SPEEDUP = 0.01  # for which streaming is worth its commands
 _MEASURES = {"cycles": attrgetter("cycles"), "traffic": attrgetter("ddr_bytes"), "memory": attrgetter("arena_bytes")}
 
 _Fit = tuple[Schedule, Listing, Addresses]
+
+
+class _Draft(NamedTuple):
+    """A fit, with its actions in their final order, and as commands."""
+
+    schedule: Schedule
+    listing: Listing
+    addresses: Addresses
+    actions: list[Action]
+    encoded: Encoded
+
+    @staticmethod
+    def of(job: Job, fit: _Fit, target: Target) -> "_Draft":
+        _, listing, addresses = fit
+        actions = sink_stores(listing, addresses.of)
+        return _Draft(*fit, actions, encode(actions, listing, addresses.of, job.ops, target))
+
+    def top(self, memory: int) -> int:
+        buffers = (buffer for buffer in self.addresses.lives if self.listing.memory(buffer) == memory)
+        return max((self.addresses.of[buffer] + buffer.nbytes for buffer in buffers), default=0)
 
 
 def plan(graph: Graph, target: Target, *, objective: str = "cycles", keep_all: bool = False) -> Executable:
@@ -36,11 +60,13 @@ def plan(graph: Graph, target: Target, *, objective: str = "cycles", keep_all: b
         raise TpuError(f"{objective!r:.40} is no objective. {suggestion(objective, OBJECTIVES)}")
     if target.in_place:
         job = build_job(graph, budget.ROOM, keep_all)
-        return _plan(graph, job, budget.fit_in_place(job, target, objective), target, objective, keep_all)
+        draft = _Draft.of(job, budget.fit_in_place(job, target, objective), target)
+        return _plan(graph, job, draft, target, objective, keep_all)
     job, ddr = _job(graph, target, keep_all), target.memories[DDR].size
 
     def searched(aim: str) -> Executable:
-        return _plan(graph, job, _fit(job, Search(job, target, aim), target), target, objective, keep_all)
+        draft = _Draft.of(job, _fit(job, Search(job, target, aim), target), target)
+        return _plan(graph, job, _with_fewer_stalls(job, draft, target), target, objective, keep_all)
 
     aims = dict.fromkeys([objective, "cycles"])  # the search is not exhaustive, so the default's plan may be the best
     plans = list(map(searched, aims))
@@ -65,7 +91,7 @@ def _in_least_ram(start: Executable) -> Executable:
         except (TooSmall, TpuError):
             return best
         fit = schedule, listing, packed_tightly(addresses, listing, room)
-        tried = _plan(graph, job, fit, start.target, "memory", start.keep_all)
+        tried = _plan(graph, job, _Draft.of(job, fit, smaller), start.target, "memory", start.keep_all)
         if (
             tried.stats.commands > MOST_GROWTH * start.stats.commands
             or tried.memory_bytes[DDR] > start.memory_bytes[DDR]
@@ -87,7 +113,7 @@ def plan_by_layer(graph: Graph, target: Target) -> Executable:
     job = _job(graph, target, False)
     search = Search(job, target, "cycles", longest=1)
     search.withheld = [target.local.size] * len(job.tasks)
-    return _plan(graph, job, _fit(job, search, target), target, "cycles", False)
+    return _plan(graph, job, _Draft.of(job, _fit(job, search, target), target), target, "cycles", False)
 
 
 def _job(graph: Graph, target: Target, keep_all: bool) -> Job:
@@ -109,14 +135,9 @@ def _job(graph: Graph, target: Target, keep_all: bool) -> Job:
     )
 
 
-def _plan(graph: Graph, job: Job, fit: _Fit, target: Target, objective: str, keep_all: bool) -> Executable:
-    schedule, listing, addresses = fit
-    actions = sink_stores(listing, addresses.of)
-    encoded = encode(actions, listing, addresses.of, job.ops, target)
-    sizes = [job.image.nbytes] + [0] * (len(target.memories) - 1)
-    for buffer in addresses.lives:
-        memory = listing.memory(buffer)
-        sizes[memory] = max(sizes[memory], addresses.of[buffer] + buffer.nbytes)
+def _plan(graph: Graph, job: Job, draft: _Draft, target: Target, objective: str, keep_all: bool) -> Executable:
+    schedule, listing, addresses, actions, encoded = draft
+    sizes = [max(draft.top(DDR), job.image.nbytes), *map(draft.top, range(DDR + 1, len(target.memories)))]
     groups = _layer_groups(schedule, actions)
     stats = Stats(
         macs=cost.graph_macs(graph),
@@ -157,9 +178,7 @@ def _fit(job: Job, search: Search, target: Target) -> _Fit:
     for attempt in range(ATTEMPTS + 1):
         if attempt == ATTEMPTS:
             search.withheld = [room.capacity] * len(job.tasks)
-        schedule = middle.fill(job, search.run())
-        listing = emit(schedule, room, middle.doubles_stages)
-        addresses = assign_addresses(job, listing, schedule.addresses, target, Clock(listing, job.ops, target))
+        schedule, listing, addresses = _addressed(job, middle.fill(job, search.run()), target)
         if not addresses.overflow:
             return schedule, listing, addresses
         more: dict[int, int] = {}
@@ -170,6 +189,29 @@ def _fit(job: Job, search: Search, target: Target) -> _Fit:
         for task, nbytes in more.items():
             search.withheld[task] += nbytes
     raise AssertionError("the slots of one group at a time always pack")
+
+
+def _addressed(job: Job, schedule: Schedule, target: Target) -> _Fit:
+    listing = emit(schedule, Room.of(target), Middle(target).doubles_stages)
+    return (
+        schedule,
+        listing,
+        assign_addresses(job, listing, schedule.addresses, target, Clock(listing, job.ops, target)),
+    )
+
+
+def _with_fewer_stalls(job: Job, plain: _Draft, target: Target) -> _Draft:
+    """The same groups with their weights streamed, if engines wait for each other and that helps."""
+    before = plain.encoded
+    if before.cycles <= STALLING * before.busiest:
+        return plain
+    schedule, listing, addresses = _addressed(job, with_streamed_weights(plain.schedule, target), target)
+    if addresses.overflow:
+        return plain
+    streamed = _Draft.of(job, (schedule, listing, addresses), target)
+    quicker = streamed.encoded.cycles <= (1 - LEAST_SPEEDUP) * before.cycles
+    no_larger = streamed.encoded.ddr_bytes <= before.ddr_bytes and streamed.top(DDR) <= plain.top(DDR)
+    return streamed if quicker and no_larger else plain
 
 
 def _loop_ends(actions: list[Action]) -> list[int]:

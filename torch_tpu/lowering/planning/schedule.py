@@ -11,13 +11,17 @@ from torch_tpu.lowering.planning.tiles import Footprint, Grid, Tiling
 
 
 class Group(NamedTuple):
-    """`escaping` marks the ops whose outputs go home. `in_place`: the last writes over a local input."""
+    """`escaping` marks the ops whose outputs go home. `in_place`: the last writes over a local input.
+
+    `stores_once`: the last op's output is gathered in local memory, so that no store holds up the loads between tiles.
+    """
 
     works: tuple[Work, ...]
     escaping: tuple[bool, ...]
     tiling: Tiling
     doubling: Doubling
     in_place: bool
+    stores_once: bool = False
 
     def geometry(self, grids: dict[tuple[Shape, Tiling], Grid]) -> tuple[Grid, Footprint]:
         last = self.works[-1]
@@ -58,6 +62,7 @@ class Schedule:
     estimate: Estimate
     addresses: dict[Buffer, int] = field(default_factory=dict)
     grids: dict[tuple[Shape, Tiling], Grid] = field(default_factory=dict)  # shared by groups that are cut alike
+    streams_weights: bool = False  # each tile of weights that is loaded once has a buffer of its own
 
     def merged(self, heirs: list[tuple[Buffer, Buffer]]) -> "Schedule":
         """With the second buffer of each pair replaced by the first."""

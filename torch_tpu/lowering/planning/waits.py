@@ -18,6 +18,7 @@ class Encoded(NamedTuple):
     commands: tuple[Command, ...]
     cycles: int
     ddr_bytes: int
+    busiest: int  # the cycles of the engine with the most work
 
 
 def sink_stores(listing: Listing, addresses: dict[Buffer, int]) -> list[Action]:
@@ -86,6 +87,7 @@ def encode(
     known: list[list[int]] = []  # for each command, the last of each engine that has surely finished when it has
     seen = [[-1] * engines for _ in range(engines)]  # the same for each engine's latest command
     free, traffic, rounds, opened = [0] * engines, 0, 1, 0
+    busy = [0] * engines
     dearest = {action.op: action.stage for action in actions if action.kind is Kind.LOOP}
     for kind, op, stage, regions, detail in actions:
         index = len(commands)
@@ -128,4 +130,5 @@ def encode(
         start = max([free[engine], *(finish[wait] for wait in waits)])
         free[engine] = start + cost.command_cycles(command, ops, target)
         finish.append(free[engine])
-    return Encoded(tuple(commands), max(free), traffic)
+        busy[engine] += (free[engine] - start) * rounds
+    return Encoded(tuple(commands), max(free), traffic, max(busy))
