@@ -183,10 +183,13 @@ class Program:
         """Writes a C99 folder, and returns the flash and RAM that it needs.
 
         Further arguments are the inputs for its self-test, as in a call. Without them it uses seeded noise.
+        `name="wake"` is the prefix of the model's own files and symbols, unless the program has an argument so named.
         """
         from torch_tpu.exporters.c.source import write_c
 
-        return write_c(folder, self._executable, self._bind(args, kwargs)[0] if args or kwargs else None)
+        is_input = nesting.takes_keyword(self._input_spec, self._input_names, "name")
+        name = "model" if is_input else kwargs.pop("name", "model")
+        return write_c(folder, self._executable, self._bind(args, kwargs)[0] if args or kwargs else None, name=name)
 
     def __str__(self) -> str:
         from torch_tpu.ir.formats.text import program_text

@@ -108,6 +108,10 @@ def bind(spec: Spec | None, names: Sequence[str], args: Sequence[object], kwargs
     return [found[i] for i in range(len(names))]
 
 
+def takes_keyword(spec: Spec | None, names: Sequence[str], key: str) -> bool:
+    return key in names or (spec is not None and key in dict(spec["tuple"][1]["dict"]))
+
+
 def check_spec(spec: object, ports: int, *, call: bool) -> None:
     """Refuses anything but a spec over `ports` ports. A call's spec must give each of them once."""
     try:
