@@ -35,7 +35,7 @@ def simplify(traced: fx.Graph, for_integers: bool) -> fx.Graph:
             fuse_masks(part)
         fold_batch_norm(part)
         fuse_activations(part)
-        fuse_pointwise(part)
+        fuse_pointwise(part, for_integers)
         if for_integers:
             clamp_tables(part)
             centre_scores(part)

@@ -45,6 +45,11 @@ def magnitude(x: torch.Tensor) -> torch.Tensor:
     return torch.hypot(x[..., 0], x[..., 1])
 
 
+def power(x: torch.Tensor) -> torch.Tensor:
+    """Their squared magnitudes."""
+    return x.square().sum(-1)
+
+
 def prelu(x: torch.Tensor, slope: torch.Tensor) -> torch.Tensor:
     """PReLU, with a slope that broadcasts against `x`."""
     return torch.where(x > 0, x, x * slope)

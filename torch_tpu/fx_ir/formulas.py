@@ -176,3 +176,11 @@ FORMULAS: dict[Any, Callable[..., Expression | None]] = {
 
 # Ops that stay as they are unless a run joins them to something curved.
 LINEAR = frozenset((aten.alias, aten._to_copy, aten.add, aten.sub, aten.rsub, aten.mul, aten.div))
+
+# Ops that can put a jump in a formula.
+STEPS = frozenset(
+    (
+        *(aten.floor, aten.ceil, aten.round, aten.trunc, aten.sign, aten.threshold, aten.hardshrink),
+        *(aten.lt, aten.le, aten.gt, aten.ge, aten.eq, aten.ne, aten._to_copy),
+    )
+)

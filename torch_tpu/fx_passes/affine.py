@@ -13,6 +13,7 @@ HAS_EPILOGUE = frozenset(
     (
         *(aten.convolution, aten.linear, aten.matmul, aten.add, aten.sub, aten.rsub, aten.mul, aten.div),
         *(aten.mean, aten.sum, aten.avg_pool2d, aten.avg_pool3d, aten.alias, composites.normalise),
+        composites.power,
     )
 )
 

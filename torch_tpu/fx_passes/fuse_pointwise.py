@@ -1,15 +1,31 @@
 """Merges each run of nodes that is a non-linear function of one tensor, so that it becomes one lookup table.
 
-That covers a lone sigmoid as well as hard swish spelt out as add, clamp and mul.
+That covers a lone sigmoid as well as hard swish spelt out as add, clamp and mul. A table interpolates, so for
+integers a function with a jump is left to its own rules, unless its input is a trained byte.
 """
 
+import math
 from typing import Any, NamedTuple
 
 from torch import fx
 
 from torch_tpu.fx_ir.composites import Fused, Pointwise
-from torch_tpu.fx_ir.formulas import FORMULAS, INPUT, LINEAR, Expression, clamp, constant
-from torch_tpu.fx_ir.graph import arguments, aten, constant_of, extract, is_f32, layer_of, op_of, rewrite, shape_of
+from torch_tpu.fx_ir.fake_quant import FAKE_QUANT
+from torch_tpu.fx_ir.formulas import FORMULAS, INPUT, LINEAR, STEPS, Expression, clamp, constant
+from torch_tpu.fx_ir.graph import (
+    MOVEMENT,
+    arguments,
+    aten,
+    constant_of,
+    extract,
+    is_f32,
+    layer_of,
+    op_of,
+    operand,
+    rewrite,
+    shape_of,
+)
+from torch_tpu.ir.formula import has_jump
 from torch_tpu.ir.ops import MAX_FORMULA_STEPS
 
 
@@ -22,10 +38,15 @@ class _Run(NamedTuple):
     curved: bool
 
 
-def fuse_pointwise(graph: fx.Graph) -> None:
+def fuse_pointwise(graph: fx.Graph, for_integers: bool = False) -> None:
+    longest: dict[fx.Node, _Run] = {}
     runs: dict[fx.Node, _Run] = {}
     for node in graph.nodes:
-        found = _extend(node, runs) or _extend(node, {})
+        found = _extend(node, longest) or _extend(node, {})
+        if found:
+            longest[node] = found
+        if found and for_integers and _jumps(found):  # a later node may close the jump, as x × (x > 0) does
+            found = next((run for run in (_extend(node, runs), _extend(node, {})) if run and not _jumps(run)), None)
         if found:
             runs[node] = found
     for node, (source, expression, nodes, curved) in reversed(runs.items()):
@@ -36,6 +57,15 @@ def fuse_pointwise(graph: fx.Graph) -> None:
             shared = any(user not in nodes for earlier in nodes[:-1] for user in earlier.users)
             target = Pointwise(extract([source], nodes, [node]), expression.steps())
             rewrite(node, target, {"x": source}, layer_of(node) if shared else layer)
+
+
+def _jumps(run: _Run) -> bool:
+    source = run.source
+    while op_of(source) in MOVEMENT:
+        source = operand(source)
+    if op_of(source) is FAKE_QUANT and source.kwargs["qmax"] - source.kwargs["qmin"] < 256:  # type: ignore[operator]
+        return False
+    return any(op_of(node) in STEPS for node in run.nodes) and has_jump(run.expression.steps())
 
 
 def _extend(node: fx.Node, runs: dict[fx.Node, _Run]) -> _Run | None:
@@ -66,7 +96,7 @@ def _extend(node: fx.Node, runs: dict[fx.Node, _Run]) -> _Run | None:
     if expression is None:
         return None
     if fused and fused.scale is not None and fused.shift is not None:
-        expression = expression * fused.scale.item() + fused.shift.item()
+        expression = _scaled(expression, fused.scale.item()) + fused.shift.item()
     if fused and fused.clamps:
         expression = clamp(expression, *fused.clamp)
     if len(expression.steps()) > MAX_FORMULA_STEPS:
@@ -74,6 +104,12 @@ def _extend(node: fx.Node, runs: dict[fx.Node, _Run]) -> _Run | None:
     nodes = tuple(dict.fromkeys(earlier for part in parts.values() for earlier in part.nodes))
     linear = op in LINEAR and (op is aten.alias or op is aten._to_copy or len(tensors) == 1) and not _squares(node, op)
     return _Run(source, expression, (*nodes, node), not linear or any(part.curved for part in parts.values()))
+
+
+def _scaled(expression: Expression, scale: float) -> Expression:
+    """x / 49 was folded to a product, which at x = 49 falls short of 1."""
+    divides = 0 < abs(scale) < 1 and math.isclose(1 / scale, round(1 / scale), rel_tol=1e-15)
+    return expression / round(1 / scale) if divides else expression * scale
 
 
 def _squares(node: fx.Node, op: Any) -> bool:

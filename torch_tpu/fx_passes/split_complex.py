@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from torch_tpu.fx_ir.composites import as_complex, as_pairs, magnitude
+from torch_tpu.fx_ir.composites import as_complex, as_pairs, magnitude, power
 from torch_tpu.fx_ir.graph import MOVEMENT, aten, constant_of, is_f32, op_of, operand, remove_dead, shape_of
 from torch_tpu.fx_ir.spelling import Spelling
 
@@ -50,13 +50,12 @@ def _values(node: fx.Node) -> list[fx.Node]:
 
 def _spell_magnitude(node: fx.Node) -> None:
     """√(re² + im²). A reader that squares it again takes the sum itself."""
-    s, shape, x = Spelling(node), shape_of(node), operand(node)
-    squares = s.add(aten.mul.Tensor, "squares", shape_of(x), self=x, other=x)
-    power = s.add(aten.sum.dim_IntList, "power", shape, self=squares, dim=[-1], keepdim=False, dtype=None)
+    s, shape = Spelling(node), shape_of(node)
+    total = s.add(power, "power", shape, x=operand(node))
     for user in [user for user in node.users if _squares(user)]:
-        Spelling(user).finish(power)
+        Spelling(user).finish(total)
     if not node._erased:
-        s.finish(s.add(aten.sqrt.default, "root", shape, self=power))
+        s.finish(s.add(aten.sqrt.default, "root", shape, self=total))
 
 
 def _squares(node: fx.Node) -> bool:

@@ -8,6 +8,7 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from fractions import Fraction
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,9 +16,11 @@ import numpy as np
 from torch_tpu.ir import ops
 from torch_tpu.ir.epilogue import UNBOUNDED, Affine, Requant, affine
 from torch_tpu.ir.float_graph import Notes, Origin
+from torch_tpu.ir.formula import final_clamp
 from torch_tpu.ir.layer import Layer
 from torch_tpu.ir.tensors import BOOL, F32, MAX_RANK, DType, Shape, Tensor, TensorType
 
+MOST_INDEX = 2**29  # of an input: two bits are spare, so that sums of a few provably fit 32 bits
 MOST_INTEGER = 2**61 - 1  # so that an epilogue can add two
 _MOST_CONVERTED = 2**40  # leaves the multiplier of a conversion 21 bits
 
@@ -37,6 +40,18 @@ class Known(NamedTuple):
         return self.data.shape
 
 
+class Exact(NamedTuple):
+    """integers × scale + offset; with no integers, a number."""
+
+    integers: "Value | None"
+    scale: Fraction = Fraction(1)
+    offset: Fraction = Fraction(0)
+
+    @property
+    def denominator(self) -> int:
+        return math.lcm(self.scale.denominator, self.offset.denominator)
+
+
 @dataclass(frozen=True)
 class Value:
     """Axis j of `tensor` is axis order[j] of `shape`. A scalar has the shape () and the order (0,)."""
@@ -46,6 +61,7 @@ class Value:
     shape: Shape
     key: str = ""
     channel_axis: int | None = None  # the axis along which calibration keeps statistics for each channel
+    exact: Exact | None = None  # the same floats, from integers
 
     @property
     def rank(self) -> int:
@@ -149,6 +165,18 @@ class Builder:
         if x.tensor.type.magnitude > _MOST_CONVERTED:
             raise Unsupported("may take integers of over 40 bits to floats. Clamp them first")
         return x if x.is_float else self.emit(ops.Convert(), x)
+
+    def held_in_floats(self, x: Value) -> Value:
+        return replace(self.value(self.floating(x)), exact=Exact(x))
+
+    def bounds(self, x: Value) -> tuple[float, float]:
+        """The clamp that made a float, if one did."""
+        op = self._producers.get(x.tensor)
+        while isinstance(op, ops.Reshape | ops.Strided):
+            op = self._producers.get(op.inputs[0])
+        if isinstance(op, ops.Formula):
+            return final_clamp(op.steps)
+        return op.epilogue.clamp if op and isinstance(op.epilogue, Affine) else UNBOUNDED
 
     def broadcast(self, *operands: Operand) -> list[Value]:
         """The operands at one rank, all in the order of the largest."""

@@ -1,12 +1,22 @@
 """Exact integer arithmetic. Each result's type is an interval that provably holds it, in 32 bits or else in 64."""
 
 import itertools
+from dataclasses import replace
 
 import numpy as np
 
 from torch_tpu.ir import ops
 from torch_tpu.ir.tensors import BOOL, DType, TensorType
-from torch_tpu.lowering.builder import Builder, Known, Operand, Unsupported, Value, exact_sum, integer_type
+from torch_tpu.lowering.builder import (
+    MOST_INTEGER,
+    Builder,
+    Known,
+    Operand,
+    Unsupported,
+    Value,
+    exact_sum,
+    integer_type,
+)
 
 Interval = tuple[int, int]
 _I32 = DType.I32.limits
@@ -76,11 +86,16 @@ def alike(b: Builder, values: list[Value]) -> tuple[list[Value], TensorType]:
 
 
 def extreme(b: Builder, function: str, x: Operand, y: Operand) -> Value:
-    """The "max" or "min" of two tensors."""
+    """The "max" or "min" of two integers."""
+    for tensor, number in ((x, y), (y, x)):
+        if isinstance(number, int) and not isinstance(number, bool):
+            limits = (number, MOST_INTEGER) if function == "max" else (-MOST_INTEGER, number)
+            return weighted(b, (tensor, 1), within=limits)
     values, kind = alike(b, b.broadcast(x, y))
-    result = b.emit(ops.Pairwise(function=function), *values, kind=kind)
     low, high = map(max if function == "max" else min, interval(x), interval(y))
-    return result if kind == BOOL or isinstance(y, Value) else weighted(b, (result, 1), within=(low, high))
+    return b.emit(
+        ops.Pairwise(function=function), *values, kind=kind if kind == BOOL else replace(kind, qmin=low, qmax=high)
+    )
 
 
 def choose(b: Builder, condition: Operand, x: Operand, y: Operand) -> Value:

@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -16,8 +17,9 @@ from torch_tpu.ir.float_graph import FloatGraph, Origin
 from torch_tpu.ir.graph import Graph, Port, Scan
 from torch_tpu.ir.ops import Op
 from torch_tpu.ir.tensors import BOOL, F32, DType, Tensor, TensorType
-from torch_tpu.lowering import integers
+from torch_tpu.lowering import exact, integers
 from torch_tpu.lowering.builder import (
+    MOST_INDEX,
     Builder,
     Known,
     Unsupported,
@@ -32,8 +34,7 @@ from torch_tpu.lowering.rules import RULES, find_rule
 # What the tracer must leave whole.
 KEPT = frozenset((*RULES, *FORMULAS, aten.batch_norm)) - {aten.where}
 
-# Inputs keep two bits spare, so that sums of a few of them provably fit 32 bits.
-_INDEX = integer_type(-(2**29), 2**29)
+_INDEX = integer_type(-MOST_INDEX, MOST_INDEX)
 _TYPES = {
     torch.float32: F32,
     torch.bool: BOOL,
@@ -171,10 +172,15 @@ def _lower_node(b: Builder, node: fx.Node, results: dict[int, fx.Node], values: 
     b.start(layer_of(node), shape_of(results[0]), dtype == torch.float32)
     if isinstance(target, composites.Pointwise):
         args["steps"] = target.steps
-    y = rule.apply(b, target, args)
-    if fused:
-        scale, shift = (1.0, 0.0) if fused.scale is None or fused.shift is None else (fused.scale, fused.shift)
-        y = b.finish(y, scale, shift, fused.axis, fused.clamp)
+    twin = exact.twin(b, partial(rule.apply, b, target), target, fused, args)
+    if isinstance(twin, Value):
+        y = twin
+    else:
+        y = rule.apply(b, target, args)
+        if fused:
+            scale, shift = (1.0, 0.0) if fused.scale is None or fused.shift is None else (fused.scale, fused.shift)
+            y = b.finish(y, scale, shift, fused.axis, fused.clamp)
+        y = replace(y, exact=twin) if twin or fused else y
     return [y if y.is_float else _in_range(b, y, dtype)]
 
 

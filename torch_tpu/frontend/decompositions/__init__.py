@@ -10,6 +10,7 @@ from torch_tpu.frontend.decompositions import (  # noqa: F401
     normalisation,
     recurrent,
     reductions,
+    sampling,
     sorting,
     writes,
 )

@@ -114,6 +114,13 @@ def _fmod(t: Recorder, x: Tensor, y: Any) -> Any:
     return _remainder(t, x, y, "trunc")
 
 
+@decomposes(aten.round.decimals)
+def _round(t: Recorder, x: Tensor, decimals: int) -> Any:
+    if t.is_constant(x) or not x.is_floating_point():
+        return NotImplemented
+    return (x * 10.0**decimals).round() / 10.0**decimals
+
+
 @decomposes(aten.frac.default)
 def _frac(t: Recorder, x: Tensor) -> Tensor:
     return x - x.trunc()

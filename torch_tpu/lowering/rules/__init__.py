@@ -11,6 +11,7 @@ from torch_tpu.lowering.rules import (  # noqa: F401
     reduction,
     resize,
     scatter,
+    steps,
 )
 from torch_tpu.lowering.rules.registry import RULES, find_rule
 

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import torch
 
 from torch_tpu.fx_ir import composites
 from torch_tpu.fx_ir.graph import aten
@@ -13,7 +12,7 @@ from torch_tpu.ir.epilogue import affine
 from torch_tpu.ir.formula import integer_threshold
 from torch_tpu.ir.tensors import BOOL
 from torch_tpu.lowering import integers
-from torch_tpu.lowering.builder import Builder, Known, Operand, Unsupported, Value, integer_type
+from torch_tpu.lowering.builder import Builder, Known, Operand, Unsupported, Value
 from torch_tpu.lowering.rules.registry import rule
 
 
@@ -99,7 +98,7 @@ def _compare(b: Builder, x: Operand, *, other: Operand, function: str, swap: boo
     return integers.compare(b, function, *sides)
 
 
-def _truth(b: Builder, x: Operand) -> Operand:
+def truth(b: Builder, x: Operand) -> Operand:
     if not isinstance(x, Value):
         return Known(np.asarray(x.data if isinstance(x, Known) else x) != 0)
     return x if x.tensor.type == BOOL else _compare(b, x, other=0, function="ne")
@@ -109,7 +108,7 @@ def _logic(b: Builder, x: Operand, *, other: Operand, function: str, bitwise: bo
     """Booleans; the logical forms take any tensor."""
     if bitwise and any(side.tensor.type != BOOL for side in b.broadcast(x, other)):
         raise Unsupported("on integers is not supported")
-    return b.emit(ops.Pairwise(function=function), *b.broadcast(_truth(b, x), _truth(b, other)), kind=BOOL)
+    return b.emit(ops.Pairwise(function=function), *b.broadcast(truth(b, x), truth(b, other)), kind=BOOL)
 
 
 def _variant(function: Callable[..., Value], op: Any, /, **fixed: Any) -> None:
@@ -149,16 +148,4 @@ def bitwise_not(b: Builder, x: Value) -> Value:
 def where(b: Builder, condition: Operand, *, self: Operand, other: Operand) -> Value:
     """Also masked_fill, tril and triu."""
     branches = map(b.floating, (self, other)) if b.is_float else (self, other)
-    return integers.choose(b, _truth(b, condition), *branches)
-
-
-@rule(aten._to_copy)
-def cast(b: Builder, x: Value, *, dtype: torch.dtype) -> Value:
-    """Between floats; from integers and booleans to floats or other integers; from anything to booleans."""
-    if dtype == torch.bool:
-        return b.value(_truth(b, x))
-    if dtype == torch.float32:
-        return b.value(b.floating(x))
-    if x.is_float:
-        raise Unsupported(f"from floats to {dtype} is not supported")
-    return integers.in_storage(b, x, integer_type(*integers.interval(x)))
+    return integers.choose(b, truth(b, condition), *branches)

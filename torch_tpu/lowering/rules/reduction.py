@@ -68,6 +68,12 @@ def cumsum(b: Builder, x: Value, *, dim: int, dtype: Any = None) -> Value:
     return Value(b.arrange(b.reshape(y, held), natural(x.rank)).tensor, x.order, x.shape)
 
 
+@rule(composites.power)
+def power(b: Builder, x: Value) -> Value:
+    """The squared magnitude of a complex number, rounded once."""
+    return b.reshape(reduce(b, b.emit(ops.Mul(epilogue=affine(1.0)), x, x), "sum", [x.rank - 1]), b.shape)
+
+
 @rule(aten.mean)
 def mean(b: Builder, x: Value, *, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Value:
     """Over any axes."""
