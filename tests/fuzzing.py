@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import torch_tpu
 from tests.harness import clones, tpu, without_dynamo
-from tests.torch_graphs import HOST_OPS, new_scope
+from tests.torch_graphs import HOST_OPS, new_scope, recipes
 from torch_tpu import Target, TpuError
 from torch_tpu.backend.session import session_of
 from torch_tpu.compiler.pipeline import DeviceStage
@@ -18,6 +18,8 @@ from torch_tpu.device_sim import reference
 from torch_tpu.ir import ops
 from torch_tpu.ir.epilogue import ROUNDINGS
 from torch_tpu.tools.inspection import inspect_call
+
+__all__ = ["assert_few_excused", "check_recipe", "options", "recipes"]
 
 # The refusals that a valid model may meet. Each names the layer and a remedy.
 REFUSALS = ("inputs cancel", "one integer scale", "differ too much in size")
@@ -35,7 +37,7 @@ def options(draw):
     }
 
 
-def assert_few_refused(outcomes):
+def assert_few_excused(outcomes):
     """`outcomes` counts what `check_recipe` returned. A short run may have one refusal."""
     refused = sum(outcomes[words] for words in REFUSALS)
     assert outcomes["passed"] and refused <= max(MOST_REFUSED * outcomes.total(), 1), f"too many refusals: {outcomes}"

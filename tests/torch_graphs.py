@@ -41,6 +41,9 @@ class Recipe:
         exec(compile(self.source(), f"<recipe {hash(self)}>", "exec"), scope)  # Dynamo tells functions apart by file
         return scope["model"], scope["inputs"]
 
+    def fresh_inputs(self):
+        return [eval(text, new_scope()) for text in self.inputs]
+
     def __repr__(self):
         return f"\n{self.source()}"
 
@@ -332,6 +335,18 @@ def along_axis(s):
     return s.pick(f"{s}.cumsum({s.axis()})", f"{s}.sort({s.axis()}).values")
 
 
+def rescale(s):
+    """Not among MAKERS. It makes a tensor, its channels or a part of it up to a thousand times larger or smaller."""
+    factor, choices = s.pick(1e-3, 1e-2, 1e2, 1e3), []
+    if s.rank:
+        axis = s.axis() % s.rank
+        sizes = (-1, *[1] * (s.rank - axis - 1))
+        ends = s.pick((-3, 3), (3, 0), (0, -3))
+        choices += [f"{s} * torch.logspace({ends[0]}, {ends[1]}, {s.shape[axis]}).view({sizes})"]
+        choices += [f"torch.cat([{s} * {factor}, {s}.{s.pick('sigmoid', 'neg', 'relu')}()], {axis})"]
+    return s.pick(f"{s} * {factor}", f"{s} + {s.partner()} * {factor}", f"{s} + {factor}", *choices)
+
+
 def _input(draw):
     rank = draw(st.sampled_from([4, 4, 4, 3, 3, 2, 5, 1]))
     shape = tuple(draw(st.integers(1, (3, 9, 9, 8, 4)[axis] if rank > 2 else 12)) for axis in range(rank))
@@ -348,7 +363,7 @@ def recipes(draw, makers=tuple(MAKERS), most_ops=7):
     holder, layers, lines, count = nn.Module(), [], [], draw(st.integers(1, most_ops))
     for _ in range(3 * count):
         name = list(values)[-1 - min(draw(st.sampled_from([0, 0, 0, 0, 1, 2, 3])), len(values) - 1)]
-        fitting = [maker for maker in makers if values[name].ndim in MAKERS[maker]]
+        fitting = [maker for maker in makers if values[name].ndim in MAKERS.get(maker, range(7))]
         if len(lines) == count or not fitting:
             break
         weights = [maker for maker in fitting if maker in (conv, batch_norm, clamp, arithmetic)]  # these fuse
