@@ -104,7 +104,10 @@ def _device_tensors(
         return np.ndarray(x.shape, x.dtype.numpy, trace.ddr, places[x.name].offset, places[x.name].strides)
 
     tensors = (*(port.tensor for port in graph.inputs), *(y for op in graph.ops for y in op.outputs))
-    return {x.name: read(x) for x in tensors}, trace.outputs
+    stored = {x.name: read(x) for x in tensors}
+    for port, x in list(zip(graph.inputs, inputs, strict=True))[len(graph.arguments) :]:  # the run overwrote these
+        stored[port.tensor.name] = reference.upload(port, x.numpy())
+    return stored, trace.outputs
 
 
 def _mismatches(
