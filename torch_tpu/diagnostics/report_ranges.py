@@ -33,7 +33,8 @@ def histograms(table: CalibrationTable | None, comparison: Comparison | None) ->
     spreads = (comparison and comparison.spreads) or {}
     layers = {layer.key: layer for layer in comparison.layers} if comparison else {}
     for key in calibrated | dict(spreads):
-        yield key, _histogram(*calibrated.get(key, (None, None)), spreads.get(key), layers.get(key))
+        seen, clip = calibrated.get(key, (None, None))
+        yield key, _histogram(seen, clip, spreads.get(key), layers.get(key))
 
 
 def extremes(table: CalibrationTable | None) -> dict[str, tuple[float, float]]:
