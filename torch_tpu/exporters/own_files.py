@@ -2,7 +2,6 @@
 
 import json
 import re
-from collections.abc import Collection
 from contextlib import AbstractContextManager
 from pathlib import Path
 
@@ -30,7 +29,7 @@ _GOLDEN_FILE = re.compile(
 )
 
 
-def c_folder(folder: PathLike, obsolete: Collection[str] = ()) -> AbstractContextManager[Write]:
+def c_folder(folder: PathLike) -> AbstractContextManager[Write]:
     """An edited port file stays. Any other edited or foreign file is refused."""
 
     def is_ours(name: str, content: bytes, recorded: bool) -> bool:
@@ -38,7 +37,7 @@ def c_folder(folder: PathLike, obsolete: Collection[str] = ()) -> AbstractContex
             return not recorded and content.startswith(_FIRST_C_OPENINGS[name])
         return digest(content)[:16] == _FIRST_C_DIGESTS.get(name)
 
-    return replacing_files(folder, is_ours=is_ours, keep=[_PORT_FILE], obsolete=obsolete)
+    return replacing_files(folder, is_ours=is_ours, keep=[_PORT_FILE])
 
 
 def golden_folder(folder: PathLike) -> AbstractContextManager[Write]:
