@@ -33,9 +33,10 @@ def test_the_command_line_takes_an_onnx_file_and_images_to_every_export(tmp_path
     for line in (
         "--help",
         "compile --help",
-        "compile model.onnx -s a.png -o p.tpu",
+        "compile model.onnx -s a.png --target ethos-u55 -o p.tpu",
         "run p.tpu -s a.png -o y.npz",
-        "export p.tpu --c c --onnx q.onnx",
+        "export p.tpu --c c --onnx q.onnx --tflite q.tflite",
+        "check q.tflite",
         "report p.tpu -o page.html",
     ):
         result = CliRunner().invoke(app, line.split(), catch_exceptions=False)

@@ -1,6 +1,7 @@
 """A model on its way to a program: loaded, given its shapes and options, calibrated and exported."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
 from functools import cached_property
 from typing import Any
 
@@ -78,8 +79,10 @@ class Compiling:
     @cached_property
     def uncalibrated(self) -> Any:
         """The compiled model, once eager has shown that a failure would not be the model's own."""
-        self.eager(self.example())
-        return torch.compile(self.source.module, backend=backend, options=self.options)
+        compiled = torch.compile(self.source.module, backend=backend, options=self.options)
+        with _restoring(compiled):
+            self.eager(self.example())
+        return compiled
 
     @property
     def compiled(self) -> Any:
@@ -97,9 +100,9 @@ class Compiling:
             )
 
     def results(self, arrays: Sequence[np.ndarray], *, on_device: bool) -> list[np.ndarray]:
-        """Every tensor that the model returns for one batch."""
+        """Every tensor that the model returns for one batch, from its initial state."""
         args, kwargs = self.arguments(arrays)
-        with torch.no_grad():
+        with _restoring(self.compiled if on_device else self.uncalibrated), torch.no_grad():
             result = self.compiled(*args, **kwargs) if on_device else self.eager((args, kwargs))
         if not (found := [widened(y).numpy() for _, y in tensors_in(result)]):
             raise TpuError("The model returns no tensor. Return its results.")
@@ -118,7 +121,7 @@ class Compiling:
     def calibrate(self, samples: Samples | None) -> CalibrationTable:
         """On noise, if there are no samples."""
         compiled, method = self.uncalibrated, self.flags.method or "auto"
-        with torch_tpu.calibrate(compiled, method=method) as table, torch.no_grad():
+        with _restoring(compiled), torch_tpu.calibrate(compiled, method=method) as table, torch.no_grad():
             for args, kwargs in self._calls(samples) if samples else [self.example()]:
                 compiled(*args, **kwargs)
         self.table = table
@@ -155,9 +158,15 @@ class Compiling:
                 *args,
                 cut_at=ports.cut_at or None,
                 pixel_input=pixels,
+                integer_inputs=ports.integer_inputs,
                 integer_outputs=ports.integer_outputs,
                 **kwargs,
             )
+
+
+def _restoring(compiled: Any) -> AbstractContextManager[Any]:
+    """A model may keep state between calls, and its program must start from the state that it was built with."""
+    return session_of(compiled).snapshot((), {})
 
 
 def _options(flags: CompileOptions) -> dict[str, Any]:

@@ -40,7 +40,7 @@ class Feed:
     def _explain(self, samples: Samples) -> None:
         """Normalisation that is missing, or does not apply, would otherwise go unseen."""
         normalises = any(option is not None for option in (self.options.mean, self.options.std, self.options.pixel_max))
-        takes_pixels = samples.inputs[0].dtype == "uint8"
+        takes_pixels = samples.inputs[0].takes_pixels
         if samples.has_images and not takes_pixels and not normalises:
             output.note(
                 "note: pixels are scaled to [0, 1] and no further. Give --mean and --std if the model needs them."

@@ -60,7 +60,7 @@ class Preprocessing:
         pixels = pixels.reshape(height, width, count)
         if self.bgr and count > 1:
             pixels = pixels[..., [2, 1, 0, 3][:count]]
-        if x.dtype != "uint8":
+        if not x.takes_pixels:
             if {len(self.mean), len(self.std)} - {1, count}:
                 raise TpuError(f"The input {x} has {count} channels. Give --mean and --std one number, or {count}.")
             pixels = (pixels / np.float32(255) - np.array(self.mean, np.float32)) / np.array(self.std, np.float32)
@@ -96,7 +96,7 @@ class Preprocessing:
 def _axes(x: Input) -> tuple[int, int, int]:
     """The axes of channels, rows and columns. Channels come first, unless only the last axis could hold them."""
     shape = x.shape or ()
-    if len(shape) in (3, 4) and (x.dtype or "float32").endswith(("float16", "float32", "float64", "uint8")):
+    if len(shape) in (3, 4) and ("float" in (x.dtype or "float") or x.takes_pixels or x.grid):
         first, last = len(shape) - 3, len(shape) - 1
         if shape[first] not in _MODES and shape[last] in _MODES:
             return last, first, first + 1

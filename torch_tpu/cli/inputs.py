@@ -7,22 +7,30 @@ from typing import NamedTuple
 
 from torch_tpu.ir.errors import TpuError, suggestion
 from torch_tpu.ir.graph import PORT_DTYPES
-from torch_tpu.ir.tensors import MAX_ELEMENTS, MAX_RANK
+from torch_tpu.ir.tensors import MAX_ELEMENTS, MAX_RANK, TensorType
 
 Size = int | str | None
 _FORM = "Write it as 1x3x224x224, as name=1x64:int64, or as batch=4 for a size that the file names."
 
 
 class Input(NamedTuple):
-    """A size is a number, a symbol's name, or None if it is free. A shape or dtype of None is not known yet."""
+    """A size is a number, a symbol's name, or None if it is free. A shape or dtype of None is not known yet.
+
+    An input that takes quantised values has their `grid`.
+    """
 
     name: str
     shape: tuple[Size, ...] | None = None
     dtype: str | None = None
+    grid: TensorType | None = None
 
     @property
     def is_fixed(self) -> bool:
         return self.shape is not None and all(isinstance(size, int) for size in self.shape)
+
+    @property
+    def takes_pixels(self) -> bool:
+        return self.dtype == "uint8" and self.grid is None
 
     @property
     def sizes(self) -> tuple[int, ...]:

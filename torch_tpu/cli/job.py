@@ -15,6 +15,7 @@ from torch_tpu.cli.samples import Samples
 from torch_tpu.exporters.samples import noise
 from torch_tpu.ir.errors import TpuError
 from torch_tpu.ir.executable import Executable
+from torch_tpu.ir.graph import Port
 from torch_tpu.program import Program, executable_of, load
 
 if TYPE_CHECKING:
@@ -26,6 +27,12 @@ _MODEL_SUFFIXES = (".onnx", ".tflite", ".pt2", ".py", ".pt", ".pth", ".safetenso
 def open_program(path: Path) -> Program:
     """A program file, or the one in a golden folder."""
     return load(path / "program.tpu" if (path / "manifest.json").is_file() else path)
+
+
+def _input(port: Port) -> Input:
+    kind = port.tensor.type
+    is_quantised = not port.is_float and (kind.scale, kind.zero_point) != (1, 0)
+    return Input(port.name, port.shape, port.dtype, kind if is_quantised else None)
 
 
 class Job:
@@ -68,7 +75,7 @@ class Job:
         return executable_of(self.program)
 
     def program_samples(self, program: Program | None = None) -> Samples:
-        return self.feed.samples([Input(x.name, x.shape, x.dtype) for x in (program or self.program).inputs])
+        return self.feed.samples(list(map(_input, executable_of(program or self.program).graph.arguments)))
 
     def arrays(self, index: int = 0) -> list[np.ndarray]:
         """Inputs for the program: a batch of the samples, or seeded noise if there are none."""

@@ -92,6 +92,9 @@ class PortOptions:
         str | None,
         _option("Inputs and outputs", "LAYOUT", "Take uint8 pixels, nhwc or nchw, with --mean and --std folded in."),
     ] = None
+    integer_inputs: Annotated[
+        bool, _option("Inputs and outputs", None, "Take integers, already quantised.", "--integer-inputs")
+    ] = False
     integer_outputs: Annotated[
         bool, _option("Inputs and outputs", None, "Return integers and their scales.", "--integer-outputs")
     ] = False

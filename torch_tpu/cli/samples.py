@@ -13,6 +13,7 @@ from torch_tpu.cli import images, lists, output
 from torch_tpu.cli.images import Preprocessing
 from torch_tpu.cli.inputs import Input, fits, with_shape
 from torch_tpu.cli.lists import Line
+from torch_tpu.device_sim.reference import quantise
 from torch_tpu.diagnostics.dumps import read_npy, read_npz
 from torch_tpu.ir.errors import TpuError
 from torch_tpu.ir.graph import FLOAT_PORTS
@@ -224,7 +225,11 @@ def _misfit(array: np.ndarray, x: Input, path: Path) -> TpuError:
 
 
 def _cast(array: np.ndarray, x: Input, path: Path) -> np.ndarray:
-    """NumPy has no bfloat16, so floats of every width travel as float32."""
+    """NumPy has no bfloat16, so floats of every width travel as float32. An integer input quantises real values."""
+    if x.grid is not None and array.dtype.kind == "f":
+        if np.isnan(array).any():
+            raise TpuError(f"{path} holds NaN, which the input {x} cannot. Drop or repair that sample.")
+        return quantise(array, x.grid).astype(x.dtype)
     if x.dtype in FLOAT_PORTS:
         if array.dtype == np.uint8:
             raise TpuError(

@@ -17,8 +17,7 @@ def origins(session: Session, keys: Container[str]) -> dict[str, str]:
     layers = [(names.label(path), getattr(module, "_tpu_outputs", ())) for path, module in names.modules.items()]
     uses = Counter(label for label, _ in layers)
     results = {label: outputs[0] for label, outputs in layers if len(outputs) == 1 and uses[label] == 1}
-    variants = [variant for site in list(session.sites.values()) for variant in list(site.variants.values())]
-    graphs = [variant.captured.trace.graph for variant in variants if variant.captured and results]
+    graphs = session.traced_graphs() if results else []
     found = {layer_of(x).name: layer_of(x).key for graph in graphs[:1] for x in inputs_of(graph)}
     for graph in graphs:
         found |= {results[label]: key for label, key in _last_values(graph, keys) if label in results}

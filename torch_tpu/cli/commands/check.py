@@ -48,7 +48,7 @@ def check(name: ModelName, model: ModelOptions, data: SampleOptions, compiling: 
     memories, precisions = summaries.memories(coverage.programs), Counter(coverage.precisions.values())
     facts = {
         "target": subject.policy.target.name,
-        "inputs": subject.inputs,
+        "inputs": [{"name": x.name, "shape": x.shape, "dtype": x.dtype} for x in subject.inputs],
         "precisions": precisions,
         "macs": macs,
         "flops": 2 * macs,
