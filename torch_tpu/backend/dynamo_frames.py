@@ -60,6 +60,8 @@ def _trace_guarded(tracer: Any) -> None:
         output.output_instructions = bytecode.cleaned_instructions(tracer.f_code)
         reason = None if isinstance(error, exc.SkipFrame) else _skip_reason(error)
     output.guards.update(guards)
+    # This one matters only to a backward pass. It runs Python on every call, and would swallow a Ctrl-C meanwhile.
+    output.guards.inner -= {x for x in output.guards if x.create_fn is GuardBuilder.AUTOGRAD_SAVED_TENSORS_HOOKS}
     output.guard_on_key_order |= ordered
     if reason:
         given = (name for name in tracer.f_code.co_varnames if name in tracer.f_locals and name.isidentifier())

@@ -3,10 +3,11 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from torch_tpu.backend.dynamo_graph import Captured
-from torch_tpu.frontend.tracer import Result, View, widened
+from torch_tpu.frontend.tracer import Result, View, extent_of, widened
 from torch_tpu.ir.errors import TpuError
 
 Runner = Callable[[Sequence[torch.Tensor]], list[torch.Tensor]]
@@ -28,19 +29,21 @@ class _NoBackward(torch.autograd.Function):
         )
 
 
-def shares_memory(captured: Captured, args: Sequence[Any]) -> bool:
-    """Whether the graph writes to an argument that another one overlaps, which a functional graph cannot follow."""
-    spans = {position: _span(x) for position, x in enumerate(args) if isinstance(x, torch.Tensor) and x.numel()}
-    return any(
-        other != position and start < spans[position][1] and spans[position][0] < end
-        for position in captured.trace.mutated
-        for other, (start, end) in spans.items()
-    )
+class Overlap:
+    """Tells whether a graph writes to an argument that another overlaps, which a functional graph cannot follow."""
 
+    def __init__(self, written: Sequence[int], args: Sequence[Any]) -> None:
+        self._positions = [position for position, x in enumerate(args) if isinstance(x, torch.Tensor) and x.numel()]
+        self._written = [self._positions.index(position) for position in written]
+        tensors = [args[position] for position in self._positions]
+        self._bytes = np.array([extent_of(x) * x.element_size() for x in tensors], np.int64)
 
-def _span(x: torch.Tensor) -> tuple[int, int]:
-    extent = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True)) + 1
-    return x.data_ptr(), x.data_ptr() + extent * x.element_size()
+    def found_in(self, args: Sequence[Any]) -> bool:
+        """For arguments of the first ones' sizes and strides."""
+        starts = np.array([args[position].data_ptr() for position in self._positions], np.int64)
+        ends = starts + self._bytes
+        meeting = (starts < ends[self._written, None]) & (starts[self._written, None] < ends)
+        return np.count_nonzero(meeting) > len(self._written)  # each meets itself
 
 
 def run_captured(captured: Captured, runner: Runner, args: Sequence[Any]) -> list[Any]:

@@ -16,7 +16,7 @@ from torch_tpu.backend.containers import tensors_in
 from torch_tpu.backend.dynamo_frames import CUT
 from torch_tpu.backend.dynamo_graph import Captured, Context, Counts, Segment
 from torch_tpu.backend.eager_gaps import Visit, eager_code
-from torch_tpu.backend.eager_semantics import run_captured, shares_memory
+from torch_tpu.backend.eager_semantics import run_captured
 from torch_tpu.backend.module_paths import ModelNames, check_size, port_names, reachable, unwrapped
 from torch_tpu.backend.observations import Collector
 from torch_tpu.backend.plain_copies import Copies, Copy, warn_of_unconverted
@@ -342,7 +342,7 @@ class Call:
         before = None
         if variant.captured and self.inspecting:
             before = [widened(args[position]).clone() for position in variant.captured.trace.positions]
-        if variant.captured is None or (variant.captured.trace.mutated and shares_memory(variant.captured, args)):
+        if variant.captured is None or (variant.overlap and variant.overlap.found_in(args)):
             if variant.captured is None and variant.refusal is None:
                 session.note_training(self)
             else:

@@ -10,6 +10,7 @@ import torch
 from torch import fx
 
 from torch_tpu.backend.dynamo_graph import Captured, Context, Segment
+from torch_tpu.backend.eager_semantics import Overlap
 from torch_tpu.backend.weight_changes import WeightWatch
 from torch_tpu.compiler.pipeline import Compiled, HostOp, host_op
 from torch_tpu.frontend.tracer import TrainMode, Untraceable, WeightWritten, is_dense
@@ -26,6 +27,7 @@ class Variant:
     refusal: HostOp | None = None
     compiled: Compiled | None = None
     observed: fx.Graph | None = None
+    overlap: Overlap | None = None  # if it writes to arguments
     noted: bool = False  # by the session
     cached: dict[int, torch.Tensor] = field(default_factory=dict)  # copies of the site's `loose` constants
 
@@ -100,7 +102,9 @@ class Site:
             return self.variant(args, context)
         cached = {position: args[position].detach().clone() for position in self.loose if is_dense(args[position])}
         try:
-            variant = Variant(self.segment.capture(args, self.weights, context()), cached=cached)
+            captured = self.segment.capture(args, self.weights, context())
+            overlap = Overlap(captured.trace.mutated, args) if captured.trace.mutated else None
+            variant = Variant(captured, overlap=overlap, cached=cached)
         except WeightWritten as written:
             self.release(written.args, args)
             return self.variant(args, context)

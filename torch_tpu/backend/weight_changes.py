@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from torch_tpu.frontend.tracer import is_dense
+from torch_tpu.frontend.tracer import extent_of, is_dense
 
 WHOLE_BYTES = 2**19
 SAMPLES = 61  # a prime, so that samples do not all fall in one column
@@ -35,7 +35,7 @@ class WeightWatch:
         for x in sorted(weights, key=torch.numel):
             if not x.numel() or x.element_size() not in _INTEGERS:
                 continue
-            extent = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True)) + 1
+            extent = extent_of(x)
             budget -= extent * x.element_size()
             step = 1 if budget >= 0 else (extent - 1) // SAMPLES | 1
             view = x.detach().as_strided(((extent - 1) // step + 1,), (step,)).view(_INTEGERS[x.element_size()])

@@ -82,9 +82,15 @@ def is_dense(x: torch.Tensor) -> bool:
     return x.layout is torch.strided and not (x.is_meta or x.is_nested or x.is_quantized or wraps)
 
 
+def extent_of(x: torch.Tensor) -> int:
+    """The elements of memory from the tensor's first to its last."""
+    return sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True)) + 1
+
+
 def widened(x: torch.Tensor) -> torch.Tensor:
     """The tensor as the float graph holds it."""
-    return x.detach().to("cpu", torch.float32 if x.dtype in _HALF else x.dtype)
+    x = x.detach()
+    return x if x.is_cpu and x.dtype not in _HALF else x.to("cpu", torch.float32 if x.dtype in _HALF else x.dtype)
 
 
 class Tracer(TorchDispatchMode):
