@@ -1,13 +1,15 @@
 """Stock decoders generate on the device, from one calibration on plain text."""
 
 import copy
+import runpy
+from pathlib import Path
 
 import pytest
 import torch
 import transformers
-from transformers.integrations.executorch import TorchExportableModuleWithStaticCache
 
 import torch_tpu
+from tests.exporters.c_build import needs_gcc
 from tests.harness import assert_near, tpu
 from torch_tpu import TpuError
 from torch_tpu.backend.session import session_of
@@ -55,32 +57,24 @@ def test_a_static_cache_takes_one_program_for_all_decode_steps_and_stays_on_the_
     monkeypatch.setattr(StateStore, "write", lambda *args: uploads.append(args[1]) or write(*args))
     for _ in range(2):
         _assert_generates_as_eager(compiled, model, torch.randint(1, 64, (1, 4)), 8, cache_implementation="static")
-    assert len(uploads) <= 2 * 4  # keys and values, for the prefill and the first step
-    assert len([program for program in _programs(compiled) if program.outputs[0].shape[1:2] == (1,)]) <= 3
-    assert len(_programs(compiled)) <= 3
+    assert len(uploads) == 2 * 2  # keys and values, once for each text
+    assert len(_programs(compiled)) == 2
 
 
 def test_a_dynamic_cache_is_right_and_one_warning_names_the_static_one():
     model = llama()
     compiled = _compiled(model, use_cache=False)
     with pytest.warns(UserWarning, match='cache_implementation="static"') as caught:
-        _assert_generates_as_eager(compiled, model, torch.randint(1, 64, (1, 4)), 4)
+        _assert_generates_as_eager(compiled, model, torch.randint(1, 64, (1, 4)), 3)
     assert len([warning for warning in caught if "torch_tpu" in str(warning.message)]) == 1
 
 
-def test_the_exportable_module_is_one_integer_program_with_its_cache_as_states():
-    model, ids = llama(), torch.randint(64, (1, 12))
-    model.generation_config.cache_implementation = "static"
-    step = TorchExportableModuleWithStaticCache(model, batch_size=1, max_cache_len=12).eval()
-    steps = [{"input_ids": ids[:, n : n + 1], "cache_position": torch.tensor([n])} for n in range(12)]
-    with torch.no_grad():
-        with torch_tpu.calibrate(compiled := tpu(step, fallback="error")):
-            expected = torch.cat([compiled(**given) for given in steps], 1)
-        program = torch_tpu.export(compiled, **steps[0])
-        results = torch.cat([program(**given) for given in steps], 1)
-        assert torch.equal(results, torch.cat([compiled(**given) for given in steps], 1))
-    assert_near(results, expected, 0.05)
+@needs_gcc
+def test_the_exportable_module_is_one_integer_program_whose_c_generates_the_same_tokens(tmp_path):
+    example = runpy.run_path(str(Path(__file__).parents[1] / "examples/generate_in_c.py"))
+    program, simulated, in_c = example["main"](tmp_path)
+    assert simulated == in_c == example["SENTENCE"]
     assert [state.name for state in program.states] == ["key_cache_0", "value_cache_0"]
     assert not any(x.dtype.is_float for op in program.ops for x in op.inputs)
     with pytest.raises(TpuError, match=r"position|index"):
-        program(input_ids=ids[:, :1], cache_position=torch.tensor([12]))
+        program(**example["step"](0, len(simulated)))
