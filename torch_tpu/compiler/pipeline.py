@@ -24,6 +24,7 @@ from torch_tpu.ir.float_graph import FloatGraph
 from torch_tpu.ir.graph import Graph, State
 from torch_tpu.ir.verify import verify_graph
 from torch_tpu.lowering.fold_pads import fold_pads
+from torch_tpu.lowering.fuse_lookups import fuse_lookups
 from torch_tpu.lowering.lower import lower
 from torch_tpu.lowering.planning import plan
 from torch_tpu.lowering.states import with_states
@@ -146,8 +147,8 @@ class Ports(NamedTuple):
 def build_stage(source: FloatGraph, settings: Settings, cache: WeightCache, ports: Ports | None = None) -> DeviceStage:
     arrange, integer_inputs, integer_outputs = ports or Ports(lambda same: same)
     quantised = quantise(arrange(source), settings.policy, cache, integer_outputs, integer_inputs)
-    native = settings.policy.target.arithmetic == "native"  # TFLite's windows take only its own two kinds of padding
-    graph = fold_pads(quantised.graph) if native else quantised.graph
+    native = settings.policy.target.arithmetic == "native"  # TFLite has neither free padding nor wide lookups
+    graph = fold_pads(fuse_lookups(quantised.graph, reference.run_op)) if native else quantised.graph
     verify_graph(graph)
     return DeviceStage(graph, tuple(op.name for op in quantised.gaps), quantised.trained, settings)
 
