@@ -35,8 +35,7 @@ class Table:
         words: list[int] = []
         position = self.stretches_end
         for section, each in cuts:
-            count = getattr(section, "count", None)
-            count = count if isinstance(count, tuple) else ()
+            count = section.count or ()
             words += Stretch(position, position := position + PHASE_BYTES * len(each), section.rounds, *count)
         for phase in phases:
             work = sum(task.launch.work for task in phase)
