@@ -40,7 +40,7 @@ def test_runs_merge_and_survive_csv(tmp_path):
 def test_a_bad_csv_gives_its_line(tmp_path):
     profile.write_csv(tmp_path / "p.csv", profile.modelled_rows(planned_cnn()))
     lines = (tmp_path / "p.csv").read_text().split("\n")
-    for number, line in ((1, "a,b"), (3, "x,conv,1"), (4, lines[3].replace(",0.0", ",nan"))):
+    for number, line in ((1, "a,b"), (3, "x,conv,1"), (4, lines[3].replace(",0.0", ",nan")), (5, "Total," + ",1" * 12)):
         (tmp_path / "bad.csv").write_text("\n".join([*lines[: number - 1], line, *lines[number:]]))
         with pytest.raises(TpuError, match=f"line {number}:"):
             profile.read_csv(tmp_path / "bad.csv")

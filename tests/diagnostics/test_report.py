@@ -11,7 +11,6 @@ import torch
 from torch import nn
 
 import torch_tpu
-from tests import stateful
 from tests.graph_maker import U8, GraphMaker
 from tests.harness import small_cnn, tpu
 from tests.planned import HOSTILE_NAMES, planned_cnn, random_executable
@@ -155,6 +154,7 @@ def test_a_healthy_model_is_told_so_and_nothing_is_red(show, healthy):
     assert "The result is good" in page.inner_text("#verdict.good") and not page.locator(".bad, #remedy").count()
     assert [canvas.evaluate(RED) for canvas in page.locator("canvas").all()] == [0] * 4
     assert [canvas.evaluate(COLOURED_SHARE) > 0.02 for canvas in page.locator("canvas").all()] == [True] * 4
+    assert page.inner_text("h1") == "Net: 5 layers on tiny" and page.title().startswith("Net")
     names = ["x", "stem.0", "block.0", "add", "mean", "head"]
     assert column(page, "#layers", "Layer") == page.locator("figcaption").all_text_contents() == names
     assert sorted(page.evaluate("data.names")) == sorted(names)
@@ -181,14 +181,34 @@ def test_what_calibration_widened_is_listed_with_its_reason(show):
     assert "widened nothing" in show(program, table=table_of(names)).inner_text("#widened")
 
 
-def test_a_state_is_listed_and_holds_its_memory_for_the_whole_run(show):
-    program = Program(plan(stateful.delay_line(channels=64), Target.preset("mcu")))
-    page, (state,) = show(program), program.states
-    assert page.locator("#states tbody td").all_text_contents()[::4] == [state.name, "256"]
-    assert f"{state.name}\tstate\t256" in page.locator(".use").last.inner_text()
+class DelayLine(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv = nn.Conv1d(64, 32, 5)
+        self.register_buffer("past", torch.zeros(1, 64, 4))
+
+    def forward(self, frame):
+        window = torch.cat([self.past, frame], 2)
+        self.past = window[..., 1:]
+        return self.conv(window)
+
+
+def test_a_stateful_model_is_judged_and_its_state_holds_memory_for_the_whole_run(show):
+    model, frames = DelayLine().eval(), torch.randn(24, 1, 64, 1)
+    with torch.no_grad():
+        with torch_tpu.calibrate(compiled := tpu(model, target="mcu")):
+            list(map(compiled, frames))
+        list(map(compiled, frames[:4]))
+    program, past = torch_tpu.export(compiled, frames[4]), model.past.clone()
+    page = show(program)
+    assert "The result is good" in page.inner_text("#verdict") and torch.equal(model.past, past)
+    name, shape, *_, nbytes = page.locator("#states tbody td").all_text_contents()
+    assert (name, shape) == ("past", "1x64x4") and f"past\tstate\t{nbytes}" in page.locator(".use").last.inner_text()
     (held,) = (buffer for buffer in page.evaluate("data.memories.at(-1).buffers") if buffer[1] == "state")
     assert held[4:6] == [0, program.stats.cycles]
     assert re.match(r"The run is bound by l3 DMA\. Compute is busy .* waiting for weights", page.inner_text("#bound"))
+    page.click("#states tbody tr")
+    assert page.text_content("#layers tr[aria-current] td") == page.text_content("[aria-current] figcaption") == "past"
 
 
 def test_cycles_and_bytes_add_up(show, healthy):

@@ -51,7 +51,7 @@ def memory_use(executable: Executable, times: Timeline, memory: int) -> MemoryUs
             writes[executable.ops[command.op].output.name].append((index, command.output.offset))
     tensors = (*(port.tensor for port in executable.graph.inputs), *(y for op in executable.ops for y in op.outputs))
     order = {x.name: number for number, x in enumerate(tensors)}
-    tenancies = []
+    tenancies: list[Tenancy] = []
     for places, life in zip(buffers, _lives([places[0] for places in buffers], times), strict=True):
         places.sort(key=lambda place: (-place.nbytes, order.get(place.name, -1)))
         tenancies += _tenancies(places, *life, writes, times)

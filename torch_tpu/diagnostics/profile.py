@@ -112,13 +112,15 @@ def read_csv(path: PathLike) -> list[Row]:
     reader = csv.reader(io.StringIO(read_text(path, "profile", MAX_CSV_BYTES)))
     readers: list[Any] = [unguarded if kind is str else kind for kind in Row.__annotations__.values()]
     try:
-        lines = filter(None, reader)
+        lines = filter(any, reader)
         if next(lines, None) != list(Row._fields):
             raise ValueError("the header is not a profile's")
         rows = []
         for cells in lines:
             if len(cells) != len(readers):
                 raise ValueError(f"there are {len(cells)} columns, not {len(readers)}")
+            if not cells[1].strip():
+                raise ValueError(f"{cells[0]!r:.40} has no kind of op, so it is no layer; remove any row of totals")
             rows.append(Row(*(read(cell) for read, cell in zip(readers, cells, strict=True))))
             if not all(0 <= number < 2**63 for number in rows[-1][2:]):  # type: ignore[operator]
                 raise ValueError("a figure is negative or too large")

@@ -97,8 +97,9 @@ def _rows(
 ) -> list[dict[str, Any]]:
     """The layers in running order, after the states and those inputs that are `measured`."""
     graph, figures = executable.graph, defaultdict[str, Counter[str]](Counter)
-    kinds = {port.name: ["input"] for port in graph.arguments if port.name in measured}
-    kinds |= {state.name: ["state"] for state in graph.states}
+    ports = {port.name: "input" for port in graph.arguments if port.name in measured}
+    ports |= {state.name: "state" for state in graph.states}
+    kinds: dict[str, list[str]] = {name: [] for name in ports}
     for row in modelled_rows(executable, times):
         kinds.setdefault(names.of_op(row.layer), []).extend(row.kind.split("+"))
         figures[names.of_op(row.layer)].update(macs=row.macs, ddr_bytes=row.ddr_bytes)
@@ -111,7 +112,7 @@ def _rows(
         {
             "number": names.number(name),
             "name": name,
-            "kind": "+".join(dict.fromkeys(kind)),
+            "kind": ports.get(name) or "+".join(dict.fromkeys(kind)),
             "precision": errors[name].precision if name in errors else precisions.get(name, ""),
             "source": sources.get(name, ""),
             "error": errors.get(name),

@@ -28,7 +28,7 @@ class Names:
         self._ports |= {old.tensor.name: state.name for state, old, _ in graph.state_ports}
         self._keys = {} if table is None else _layers_by_key(table, graph)
         self._keys |= {layer.key: layer.name for layer in layers}
-        self._layers = {name: name for name in (*self._keys.values(), *self._ports)}
+        self._layers = {name: name for name in (*self._keys.values(), *self._ports, *(s.name for s in graph.states))}
         self._layers |= {op: layer.name for layer in layers for op in layer.ops}
         self._makers = {y.name: op.name for op in (*executable.ops, *graph.walk()) for y in op.outputs}
         self._states = {old.tensor.name for _, old, _ in graph.state_ports}

@@ -49,8 +49,8 @@ def compare_call(session: Session, args: Sequence[Any], kwargs: Mapping[str, Any
 
 def eager_result(session: Session, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     own_args, own_kwargs = copied((tuple(args), dict(kwargs)))
-    with torch.no_grad():
-        return session.eager(*own_args, **own_kwargs)
+    with session.snapshot(args, kwargs) as before, torch.no_grad():
+        return before.apart(session.eager(*own_args, **own_kwargs))
 
 
 def compare_outputs(expected: Any, actual: Any) -> list[Similarity]:
