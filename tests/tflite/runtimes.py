@@ -1,6 +1,7 @@
 """Runs files in TFLite-Micro, LiteRT's reference kernels, TOSA's reference model and Vela."""
 
 import csv
+import os
 import shutil
 import subprocess
 import sys
@@ -75,7 +76,7 @@ def in_tosa(path, graph, inputs):
         done = subprocess.run(
             [*command, "--ifm_file", ",".join(given), "--ofm_file", ",".join(results)], capture_output=True, text=True
         )
-        assert done.returncode == 0, done.stdout + done.stderr
+        assert done.returncode == 0 and all(map(os.path.exists, results)), done.stdout + done.stderr
         return [np.load(file) for file in results]
 
 

@@ -1,6 +1,6 @@
 """Collects TOSA operators, and packs them as a flatbuffer of version 1.0."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -39,9 +39,9 @@ class Value(NamedTuple):
 
 
 class Builder:
-    """`layer` starts the names of the tensors that are made for it."""
+    """`layer` starts the names of the tensors that are made for it. Only ports get `reserved` names."""
 
-    def __init__(self) -> None:
+    def __init__(self, reserved: Iterable[str] = ()) -> None:
         try:
             import flatbuffers
         except ImportError as error:
@@ -52,11 +52,20 @@ class Builder:
         self._tensors: list[_Place] = []
         self._shapes: list[_Place] = []
         self._names: set[str] = set()
+        self._reserved = set(reserved)
 
     def tensor(self, name: str, shape: Sequence[int], dtype: int, data: bytes = b"") -> Value:
         value = Value(self._fresh(name), tuple(map(int, shape)), dtype)
         self._tensors.append(self._table(value.name, list(value.shape), dtype, *[data] * bool(data)))
         return value
+
+    def port(self, name: str, shape: Sequence[int], dtype: int) -> Value:
+        self._reserved.discard(name)
+        return self.tensor(name, shape, dtype)
+
+    def output(self, name: str, x: Value) -> Value:
+        self._reserved.discard(name)
+        return self.op("RESHAPE", [x, self.shape(x.shape)], name=name)
 
     def constant(self, values: Any, dtype: int, role: str = "constant") -> Value:
         array = np.atleast_1d(values)
@@ -87,7 +96,7 @@ class Builder:
         return bytes(self._file.Output())
 
     def _fresh(self, name: str) -> str:
-        name = f"{name}~{len(self._names)}" if name in self._names else name
+        name = f"{name}~{len(self._names)}" if name in self._names or name in self._reserved else name
         self._names.add(name)
         return name
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from torch_tpu.device_sim.reference.arithmetic import compute, finish
 from torch_tpu.exporters.four_axes import (
     IN_ORDER,
     Pad,
@@ -29,6 +30,7 @@ from torch_tpu.ir.graph import Graph
 from torch_tpu.ir.target import Target
 from torch_tpu.ir.tensors import DType, Shape, Tensor
 from torch_tpu.ir.tflite import arithmetic
+from torch_tpu.ir.tflite.fixed_point import high_product
 from torch_tpu.ir.tflite.grids import file_values, origin
 from torch_tpu.ir.tflite.resampling import POSITION_BITS, bilinear_walk
 
@@ -36,8 +38,9 @@ _DTYPES = {DType.U8: INT8, DType.I16: INT16, DType.I32: INT32}
 
 
 def write_tosa(path: FileLike, graph: Graph, target: Target) -> None:
-    graph, b = in_four_axes(graph, target), Builder()
-    values = {port.tensor: b.tensor(port.name, port.tensor.shape, _dtype(port.tensor)) for port in graph.inputs}
+    graph = in_four_axes(graph, target)
+    b = Builder(reserved=(port.name for port in (*graph.inputs, *graph.outputs)))
+    values = {port.tensor: b.port(port.name, port.tensor.shape, _dtype(port.tensor)) for port in graph.inputs}
     inputs = list(values.values())
     for op in graph.ops:
         b.layer = op.name
@@ -45,10 +48,7 @@ def write_tosa(path: FileLike, graph: Graph, target: Target) -> None:
             values[x] if x.data is None else b.constant(file_values(x.data, x.type), _dtype(x)) for x in op.inputs
         )
         values[op.output] = _write(op, b, *operands)
-    outputs = [(port.name, values[port.tensor]) for port in graph.outputs]
-    write_atomically(
-        path, b.packed(inputs, [y if y.name == name else _reshaped(b, y, y.shape, name) for name, y in outputs])
-    )
+    write_atomically(path, b.packed(inputs, [b.output(port.name, values[port.tensor]) for port in graph.outputs]))
 
 
 @singledispatch
@@ -182,10 +182,11 @@ def _sum(op: ops.WeightedSum | ops.StagedSum, b: Builder, *inputs: Value) -> Val
         is_clamp = op.inputs[0].type == op.output.type and op.epilogue.clamp != op.output.dtype.limits
         return _clamped(b, op, inputs[0]) if is_clamp else _finish(b, op, inputs[0], _zero(op.inputs[0]))
     staged, terms = arithmetic.staged_sum(op, is_difference(op), clamp_in(op)), []
+    at_once = inputs[0].dtype == INT8 and _rounds_alike(staged)
     for x, tensor, factor, shift in zip(inputs, op.inputs, staged.factors, staged.shifts, strict=True):
         zeros = _zero(tensor), 0
-        if (factor, shift) == (UNIT, 31):  # the input with the larger scale is only halved
-            terms.append(rescale(b, x, INT32, UNIT, 31 - staged.lshift, zero_points=zeros))
+        if at_once or (factor, shift) == (UNIT, 31):  # the input with the larger scale is only halved
+            terms.append(rescale(b, x, INT32, factor, shift - staged.lshift, zero_points=zeros))
             continue
         if x.dtype == INT8:
             raised = rescale(b, x, INT32, UNIT, 30 - staged.lshift, zero_points=zeros)
@@ -193,6 +194,15 @@ def _sum(op: ops.WeightedSum | ops.StagedSum, b: Builder, *inputs: Value) -> Val
             raised = routines.shifted_left(b, rescale(b, x, INT32), staged.lshift)
         terms.append(rescale(b, raised, INT32, factor, shift, DOUBLE_ROUND))
     return _finish(b, staged, binary(b, "SUB" if staged.subtract else "ADD", *terms))
+
+
+def _rounds_alike(op: ops.StagedSum) -> bool:
+    """Whether every sum of two bytes is the same if each is rescaled in one step, which Vela fuses with the add."""
+    a, b = op.inputs
+    steps = np.arange(256)[:, None] - a.type.zero_point, np.arange(256) - b.type.zero_point
+    stages = zip(steps, op.factors, op.shifts, strict=True)
+    x, y = (high_product(part, factor, shift - op.lshift) for part, factor, shift in stages)
+    return np.array_equal(finish(op, [x - y if op.subtract else x + y]), finish(op, [compute(op, *steps)]))
 
 
 @_write.register
