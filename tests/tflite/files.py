@@ -1,10 +1,14 @@
 """Builds small .tflite files with the schema's own classes, and seeded ones of a single operator."""
 
+import io
 from typing import NamedTuple
 
 import flatbuffers
 import numpy as np
+import torch
 from ai_edge_litert import schema_py_generated as schema
+
+import torch_tpu
 
 SAME, VALID = 0, 1
 
@@ -296,3 +300,46 @@ def made(case, dtype, seed):
     file = File(dtype, seed)
     CASES[case][0](file)
     return file
+
+
+def imported(file):
+    return torch_tpu.from_tflite(io.BytesIO(file.packed()))
+
+
+def real(stored, file):
+    pairs = zip(stored, file.inputs, strict=True)
+    return [torch.from_numpy(((x.astype("f4") - port.zero_point) * port.scale).astype("f4")) for x, port in pairs]
+
+
+def classifier(dtype="int8"):
+    file = File(dtype)
+    y = conv(file)
+    y = file.op("ADD", [y, file.op("RELU", [y], file.tensor(y.shape))], file.tensor(y.shape), "Add")
+    y = file.op("FULLY_CONNECTED", [y, *file.weights(y, (5, np.prod(y.shape)))], file.tensor((1, 5)), "FullyConnected")
+    grid = {} if dtype == "float32" else {"scale": 1 / 256, "zero_point": -128}
+    file.op("SOFTMAX", [y], file.tensor(y.shape, **grid), "Softmax", beta=1.0)
+    return file
+
+
+def survives_damage(seed):
+    """Damages a file. It must be refused with a TpuError, or else run."""
+    rng = np.random.default_rng(seed)
+    case = list(CASES)[seed % len(CASES)]
+    content = bytearray(made(case, rng.choice(CASES[case][1]), seed).packed())
+    for at in rng.integers(0, len(content) - 4, rng.integers(1, 4)):
+        if rng.random() < 0.5:
+            content[at] = rng.choice([0, 1, 2, 255, rng.integers(256)])
+        else:
+            content[at - at % 4 : at - at % 4 + 4] = np.int32(rng.choice([0, 1, 3, -1, 64, 2**20, 2**31 - 1])).tobytes()
+    try:
+        model = torch_tpu.from_tflite(io.BytesIO(content[: rng.integers(len(content))] if seed % 19 == 0 else content))
+    except torch_tpu.TpuError:
+        return False
+    if max(map(np.prod, model.input_shapes)) < 2**16:
+        model(
+            *(
+                torch.zeros(shape, dtype=dtype)
+                for shape, dtype in zip(model.input_shapes, model.input_dtypes, strict=True)
+            )
+        )
+    return True
