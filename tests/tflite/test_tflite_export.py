@@ -59,14 +59,14 @@ def test_random_models(seed, tmp_path):
         (nn.AdaptiveAvgPool2d(1), ["MEAN"]),
         (nn.Conv2d(4, 4, 4, padding="same"), ["CONV_2D"]),
         (nn.Conv2d(4, 8, 3, 2, 1, groups=2), ["PAD", "CONV_2D"]),
-        (nn.Sequential(nn.Flatten(), nn.ReLU(), nn.Linear(256, 3)), None),
+        (nn.Sequential(nn.Flatten(), nn.ReLU(), nn.Linear(256, 3)), ["CONV_2D"]),
         (nn.Softmax(1), ["SOFTMAX"]),
     ],
 )
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
 def test_a_layer_is_the_operators_that_one_would_write(layer, operators, tmp_path):
     found = checked(nn.Sequential(nn.Conv2d(3, 4, 1), layer).eval(), 3 * torch.randn(1, 3, 8, 8), tmp_path)
-    assert found[1:] == operators if operators else "TRANSPOSE" not in found
+    assert [kind for kind in found[1:] if kind != "RESHAPE"] == operators
 
 
 @pytest.mark.parametrize("layer", [nn.Sigmoid(), nn.Tanh(), nn.SiLU(), nn.Hardswish(), nn.LeakyReLU(0.1)])
@@ -79,13 +79,13 @@ def test_activations_in_16_bits(layer, tmp_path):
 def test_any_other_table_is_for_tosa_alone(precision, tmp_path):
     model, x = nn.Sequential(nn.Linear(8, 8), nn.GELU()).eval(), torch.randn(64, 8)
     checked(model, x, tmp_path, ["tosa"], precision=precision)
-    with pytest.raises(TpuError, match=r"1.*to_tosa"):
+    with pytest.raises(TpuError, match=r"gelu.*to_tosa"):
         program_of(model, x, precision=precision).to_tflite(tmp_path / "gelu.tflite")
     assert not (tmp_path / "gelu.tflite").exists()
 
 
 def test_a_recurrent_layer_is_unrolled(tmp_path):
-    checked(Model(lambda m, x: m.rnn(x)[0], rnn=nn.GRU(4, 6)), torch.randn(3, 2, 4), tmp_path)
+    checked(Model(lambda m, x: m.rnn(x)[0], rnn=nn.GRU(4, 6)), torch.randn(3, 32, 4), tmp_path)
 
 
 def test_argmax_several_ports_and_pixels(tmp_path):

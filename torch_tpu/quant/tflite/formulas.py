@@ -11,7 +11,7 @@ import numpy as np
 from scipy.special import expit
 
 from torch_tpu.ir import ops
-from torch_tpu.ir.epilogue import UNBOUNDED, Affine, affine
+from torch_tpu.ir.epilogue import Affine, affine
 from torch_tpu.ir.formula import evaluate
 from torch_tpu.ir.tensors import DType, Tensor, TensorType
 from torch_tpu.ir.tflite import activations
@@ -82,9 +82,10 @@ def _recognised(base: int, x: np.ndarray, y: np.ndarray) -> _Piece | None:
         first, last = sloping[x[sloping].argmin()], sloping[x[sloping].argmax()]
         slope = (y[last] - y[first]) / (x[last] - x[first])
         shift = y[first] - slope * x[first]
-    if matches(line := slope * x + shift) or matches(line.clip(y.min(), y.max())):
-        end = affine(slope, shift=shift * (abs(shift) > _TOLERANCE * np.abs(y).max()))
-        return _Piece("affine", (base,), replace(end, clamp=UNBOUNDED if matches(line) else (y.min(), y.max())))
+    line, margin = slope * x + shift, _TOLERANCE * np.abs(y).max()
+    clamp = y.min() if line.min() < y.min() - margin else -np.inf, y.max() if line.max() > y.max() + margin else np.inf
+    if matches(line.clip(*clamp)):
+        return _Piece("affine", (base,), replace(affine(slope, shift=shift * (abs(shift) > margin)), clamp=clamp))
     for function, curve in _CURVES.items():
         if matches(curve(x)):
             return _Piece(function, (base,))

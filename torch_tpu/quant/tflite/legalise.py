@@ -119,7 +119,8 @@ class _Legaliser:
         if cause := _LACKS.get(type(op)):
             raise self.e.refusal(f"it {cause}, which TFLite's integer operators for such chips do not")
         computed = [x for x in inputs if x.data is None] + [op.output] * (getattr(op, "mode", "") != "argmax")
-        if odd := [x.dtype for x in computed if x.dtype not in (DType.U8, DType.I16)]:
+        is_layout = isinstance(op, ops.Reshape | ops.Strided) and op.output.dtype is DType.I32  # of an argmax's result
+        if not is_layout and (odd := [x.dtype for x in computed if x.dtype not in (DType.U8, DType.I16)]):
             what = "booleans" if odd[0] is DType.BOOL else "floats" if odd[0].is_float else "32-bit integers"
             raise self.e.refusal(f"it works on {what}, and TFLite's arithmetic has only quantised tensors")
         return self.spell(op, *inputs)
