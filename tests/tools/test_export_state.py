@@ -74,6 +74,12 @@ def _ring(m, x):
     return m.ring.sum(0)
 
 
+def _at_scalar(m, x):
+    m.rows[:, m.position] = m.linear(x)
+    m.position += 1
+    return m.rows.sum(1)
+
+
 def _bookkeeping(m, x):
     m.calls += 1
     m.total += x
@@ -97,6 +103,10 @@ MODELS = {
     "queue": (stateful(_queue, queue=collections.deque([ZEROS] * 2, maxlen=2)), {"queue.0", "queue.1"}),
     "causal window": (stateful(_window, conv=nn.Conv1d(4, 4, 3), frames=torch.zeros(1, 4, 2)), {"frames"}),
     "ring": (stateful(_ring, ring=torch.zeros(3, 4), position=torch.tensor([0])), {"ring", "position"}),
+    "scalar position": (
+        stateful(_at_scalar, rows=torch.zeros(1, 12, 4), position=torch.tensor(0)),
+        {"rows", "position"},
+    ),
     "bookkeeping": (stateful(_bookkeeping, ["total"], calls=0, last=None, log=[]), set()),
 }
 

@@ -1,6 +1,7 @@
 """One graph from Dynamo, and tracing it for concrete arguments. It holds nothing of any one model."""
 
 import math
+import operator
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -169,6 +170,24 @@ def _is_whole_view(trace: Trace, place: int, position: int) -> bool:
     return view is not None and view.position == position and position in trace.mutated
 
 
+def _is_whole(index: Any) -> bool:
+    return isinstance(index, slice) and (index.start, index.stop, index.step) == (None, None, None)
+
+
+def _without_trailing_slices(index: Any) -> list[Any]:
+    parts = list(index) if isinstance(index, tuple) and index else [index]
+    while len(parts) > 1 and (parts[-1] is Ellipsis or _is_whole(parts[-1])):
+        parts.pop()
+    return parts
+
+
+def _write_at(axis: int, x: torch.Tensor, index: Any, value: Any) -> None:
+    """Assigns to the slice at a scalar tensor's position, as a scatter."""
+    row = x.new_empty(x.shape[:axis] + x.shape[axis + 1 :])
+    row[...] = value
+    x[(*[slice(None)] * axis, _without_trailing_slices(index)[-1].reshape(1))] = row.unsqueeze(axis)
+
+
 class _Interpreter(fx.Interpreter):
     """Tells the tracer where each node comes from, and opens the wrappers that matter only to autograd."""
 
@@ -195,6 +214,8 @@ class _Interpreter(fx.Interpreter):
         if target is torch._C._set_grad_enabled:
             self.grad_mode = args[0]
             return None
+        if target is operator.setitem and (axis := self._computed_index(*args[:2])) is not None:
+            return _write_at(axis, *args)
         if name in ("tag_activation_checkpoint", "wrap"):
             return self._inner(args[0])(*args[1:])
         if name == "autograd_function_apply":
@@ -208,6 +229,14 @@ class _Interpreter(fx.Interpreter):
                 )
                 return self.tracer.scan(lambda *values: step(*values, *constants), states, sequences)
         return super().call_function(target, args, kwargs)
+
+    def _computed_index(self, x: Any, index: Any) -> int | None:
+        """The axis, if whole slices lead to one scalar tensor. PyTorch would read that as a Python number."""
+        *before, last = _without_trailing_slices(index)
+        is_scalar = isinstance(last, torch.Tensor) and not last.ndim and last.dtype in (torch.int32, torch.int64)
+        if not isinstance(x, torch.Tensor) or not is_scalar or not all(map(_is_whole, before)):
+            return None
+        return None if self.tracer.is_constant(last) else len(before)
 
     def _inner(self, module: fx.GraphModule, inside: bool = False) -> Callable[..., Any]:
         return module.forward if inside else _Interpreter(module, self.tracer, self.locator).run
