@@ -200,6 +200,7 @@ def test_a_stateful_model_is_judged_and_its_state_holds_memory_for_the_whole_run
             list(map(compiled, frames))
         list(map(compiled, frames[:4]))
     program, past = torch_tpu.export(compiled, frames[4]), model.past.clone()
+    assert "past" in [layer.name for layer in torch_tpu.compare(compiled, frames[4]).layers]
     page = show(program)
     assert "The result is good" in page.inner_text("#verdict") and torch.equal(model.past, past)
     name, shape, *_, nbytes = page.locator("#states tbody td").all_text_contents()

@@ -134,6 +134,7 @@ def _measured(stage_run: StageRun) -> Iterator[tuple[Layer, str, np.ndarray]]:
         for x in op.inputs:
             users[x].append(op)
     bodies = {op.name: op.body.ops for op in source.graph.ops if isinstance(op, Scan)}
+    states = {old.tensor: state.name for state, old, _ in graph.state_ports}
     rounded = [port.tensor for port in graph.inputs if port.is_float and not port.tensor.dtype.is_float]
     for y in (*rounded, *(y for op in graph.ops for y in op.outputs)):
         if y.name not in stage_run.truth:
@@ -149,7 +150,7 @@ def _measured(stage_run: StageRun) -> Iterator[tuple[Layer, str, np.ndarray]]:
         else:
             continue
         values = reference.dequantise(stored, y.type) if exact.dtype.kind == "f" else stored.copy()
-        found = similarity(layer.name, exact, values)
+        found = similarity(states.get(y, layer.name), exact, values)
         inside = [inner for op in own for inner in bodies.get(op.name, ())]
         near = [source.notes.layers[op.output].name for op in (*inside, *_readers(real, users))]
         yield (
