@@ -6,9 +6,9 @@ import pytest
 
 from tests import graphs, stateful
 from tests.graph_maker import GraphMaker
-from tests.lowering.planning.checks import EDGE
+from tests.lowering.planning.checks import EDGE, checked_plan
 from torch_tpu.device_sim import hazards
-from torch_tpu.ir.commands import ScatterRows
+from torch_tpu.ir.commands import Repeat, ScatterRows
 from torch_tpu.ir.errors import VerifyError
 from torch_tpu.ir.graph import Scan
 from torch_tpu.lowering.planning import plan
@@ -80,3 +80,17 @@ def test_a_state_with_two_addresses_is_refused():
     moved = dataclasses.replace(e, output_addresses=(e.output_addresses[0], e.input_addresses[0]))
     with pytest.raises(VerifyError, match="takes the place"):
         hazards.check(moved)
+
+
+@pytest.mark.parametrize("local", [3000, 6000, 2**20])
+def test_a_carry_is_computed_over_its_old_value_but_never_before_a_neighbour_has_read_it(local):
+    maker = GraphMaker()
+    body, shape = maker.body(), (1, 16, 16, 4)
+    old, step = body.input(shape), body.input(shape)
+    graph = body.finish([body.add(body.conv(body.conv(old, 16, (3, 3)), 4, (3, 3)), step)])
+    inputs = maker.input(shape), maker.input((3, *shape))
+    result = maker.emit(Scan, inputs, maker.tensor(shape, old.type), body=graph, carries=1)
+    executable = checked_plan(maker.finish([result]), EDGE, local)
+    (loop,) = (index for index, command in enumerate(executable.commands) if isinstance(command, Repeat))
+    in_loop = executable.commands[loop + 1 :][: executable.commands[loop].length]
+    assert not any(isinstance(executable.ops[command.op], Scan) for command in in_loop)

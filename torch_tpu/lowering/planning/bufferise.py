@@ -9,7 +9,7 @@ one has been read.
 """
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from torch_tpu.ir import ops
@@ -223,6 +223,8 @@ class _Builder:
             self.homes[port.tensor] = _stepping(self.homes[x], op.reverse)
         if self.room.local != DDR:
             self._pin_weights(op)
+            for old, new in _carried_in_place(chain_order(self.bodies[op]), op):
+                self.homes.setdefault(new, self.homes[old])
         self.tasks.append(Loop(self.index[op], op.steps))
         self._flatten(self.bodies[op], body.inputs[:count], body.outputs)
         for port, y in zip(body.outputs[count:], op.outputs[count:], strict=True):
@@ -293,6 +295,17 @@ def _scatters_in_place(ordered: list[ops.Op], private: Sequence[Port], outputs: 
     last_readers = {x: op for op in ordered for x in op.inputs}
     scatters = (op for op in ordered if isinstance(op, ops.Scatter))
     return {op for op in scatters if op.inputs[0] in owners and last_readers[op.inputs[0]] is op}
+
+
+def _carried_in_place(ordered: list[ops.Op], scan: Scan) -> Iterator[tuple[Tensor, Tensor]]:
+    """The old and new value of each carry whose new one is computed after the last read of the old."""
+    made = {op.output: place for place, op in enumerate(ordered) if not isinstance(op, UNTILED)}
+    last_reads = {x: place for place, op in enumerate(ordered) for x in op.inputs}
+    viewed = {x for op in ordered if isinstance(op, UNTILED) for x in op.inputs}
+    viewed.update(port.tensor for port in scan.body.outputs)
+    for old, new in zip(scan.body.inputs[: scan.carries], scan.body.outputs, strict=False):
+        if old.tensor not in viewed and last_reads.get(old.tensor, -1) < made.get(new.tensor, -1):
+            yield old.tensor, new.tensor
 
 
 def _parts(op: ops.Concat, joined: Region) -> list[Region]:

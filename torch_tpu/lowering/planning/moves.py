@@ -149,7 +149,8 @@ class Moves:
             if works:
                 y = task.output
                 aliased = any(x is not y and homes[x].buffer is homes[y].buffer for x in wanted)
-                if y not in wanted or aliased or y.nbytes * SMALL <= self._room.capacity:
+                overwritten = any(homes[x] is homes[later.output] for x in task.op.inputs for later in works)
+                if y not in wanted or aliased or overwritten or y.nbytes * SMALL <= self._room.capacity:
                     break
                 del wanted[y]
             works.append(task)
