@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from torch_tpu.tools.comparison import compare
     from torch_tpu.tools.export import export
     from torch_tpu.tools.inspection import Coverage, explain
+    from torch_tpu.tools.quantizer import Quantizer
     from torch_tpu.tools.tuning.precision_search import search_precision
     from torch_tpu.tools.tuning.refinement import refine
 
@@ -31,6 +32,7 @@ _HOMES = {
     "Comparison": "diagnostics.comparison",
     "Coverage": "tools.inspection",
     "Program": "program",
+    "Quantizer": "tools.quantizer",
     "Target": "ir.target",
     "TpuError": "ir.errors",
     "calibrate": "tools.calibration",
@@ -51,6 +53,7 @@ __all__ = [
     "Comparison",
     "Coverage",
     "Program",
+    "Quantizer",
     "Target",
     "TpuError",
     "calibrate",
