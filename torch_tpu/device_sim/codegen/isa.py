@@ -24,6 +24,11 @@ class Isa(NamedTuple):
     triple: str = ""  # the host's, unless given
 
     @property
+    def batch(self) -> int:
+        """How many vectors of results are best finished together: on x86, those whose bytes fill a register."""
+        return 2 if self.register_bits == 256 else self.panels
+
+    @property
     def masks(self) -> bool:
         """Whether any vector can be stored under a mask."""
         return "avx512bw" in self.features

@@ -52,6 +52,11 @@ def dot_quads(k: Builder, total: Value, x: Value, signed: Value) -> Value:
     return _by_register(k, name, I32, total, x.view(element), signed.view(element))
 
 
+def dot_byte_pairs(k: Builder, unsigned: Value, signed: Value) -> Value:
+    """On a 256-bit path, the 16-bit sums of each two products of bytes. They saturate, so they must be small."""
+    return _by_register(k, "llvm.x86.avx2.pmadd.ub.sw", I16, unsigned, signed)
+
+
 def biased(k: Builder, quads: Value) -> Value:
     """32-bit lanes of four unsigned bytes, with the path's `quad_bias` taken off each byte."""
     return quads ^ -0x7F7F7F80 if k.isa.quad_bias else quads
@@ -82,34 +87,47 @@ def saturated_words(k: Builder, vectors: Sequence[Value]) -> Value:
     return joined([pair.pick((0, 2, 4, 6, 1, 3, 5, 7)).view(I16) for pair in pairs])
 
 
-def saturated_bytes(k: Builder, vectors: Sequence[Value], addend: Value) -> Value:
-    """Vectors of 32-bit lanes, joined, plus an addend of 0 to 255, as unsigned bytes."""
-    if k.isa.register_bits != 512 or len(vectors) != 4:
-        return saturated_words(k, vectors).intrinsic("sadd.sat", addend).clamp(0, 255).to(I8)
-    words = (_pack_words(k, *pair).intrinsic("sadd.sat", addend) for pair in (vectors[:2], vectors[2:]))
-    mixed = k.call("llvm.x86.avx512.packuswb.512", vector(I8, 4 * LANES), *words)
-    return mixed.view(I32).pick(QUAD_ORDER).view(I8)
+def saturated_bytes(
+    k: Builder, vectors: Sequence[Value], addend: Value, low: Value, high: Value, is_woven: bool = False
+) -> Value:
+    """Vectors of 32-bit lanes, joined, plus an addend of 0 to 255, as unsigned bytes from `low` to `high`.
+
+    If they hold their values in `woven_order`, the bytes come in the plain order.
+    """
+    bits, count = k.isa.register_bits, len(vectors)
+    if bits not in (256, 512) or count != k.isa.batch:
+        result = saturated_words(k, vectors).intrinsic("sadd.sat", addend).clamp(0, 255).to(I8)
+        result = result.intrinsic("umax", low).intrinsic("umin", high)
+        return unwoven(result) if is_woven else result
+    registers = vectors if bits == 512 else [half for each in vectors for half in each.split(2)]
+    words = (_pack_words(k, *pair).intrinsic("sadd.sat", addend) for pair in (registers[:2], registers[2:]))
+    name = "llvm.x86.avx512.packuswb.512" if bits == 512 else "llvm.x86.avx2.packuswb"
+    packed = k.call(name, vector(I8, count * LANES), *words).intrinsic("umax", low).intrinsic("umin", high)
+    return packed if is_woven else packed.view(I32).pick(lane // 4 for lane in woven_order(count)[::4]).view(I8)
 
 
 def _pack_words(k: Builder, a: Value, b: Value) -> Value:
-    return k.call("llvm.x86.avx512.packssdw.512", vector(I16, 2 * LANES), a, b)
+    name = "llvm.x86.avx512.packssdw.512" if k.isa.register_bits == 512 else "llvm.x86.avx2.packssdw"
+    return k.call(name, vector(I16, 2 * a.type.count), a, b)
 
 
-# Packing and unpacking four vectors within each 128 bits transposes them as a 4 × 4 matrix.
-QUAD_ORDER = tuple(lane % 4 * 4 + lane // 4 for lane in range(LANES))
+def woven_order(vectors: int) -> list[int]:
+    """Which byte of a register each 32-bit lane comes from, when two rounds of `unpacked` make so many vectors of it."""
+    return [lane // 4 % vectors * LANES + lane // 4 // vectors * 4 + lane % 4 for lane in range(vectors * LANES)]
+
+
+def unwoven(x: Value) -> Value:
+    return x.pick(map(woven_order(x.type.count // LANES).index, range(x.type.count)))
 
 
 def woven(rows: Sequence[Value]) -> list[Value]:
-    """From up to four vectors of 64 bytes, four of 32-bit lanes that each hold one position's bytes, and then zeros.
-
-    Groups of four positions come in QUAD_ORDER.
-    """
+    """From up to four vectors of 64 bytes, four of 32-bit lanes that each hold one position's bytes, and then zeros."""
     a, b, c, d = (*rows, *[rows[0].like(0)] * (4 - len(rows)))
-    pairs = zip(_unpacked(a, b), _unpacked(c, d), strict=True)
-    return [quads.view(I32) for low, high in pairs for quads in _unpacked(low.view(I16), high.view(I16))]
+    pairs = zip(unpacked(a, b), unpacked(c, d), strict=True)
+    return [quads.view(I32) for low, high in pairs for quads in unpacked(low.view(I16), high.view(I16))]
 
 
-def _unpacked(a: Value, b: Value) -> list[Value]:
+def unpacked(a: Value, b: Value) -> list[Value]:
     """Interleaves the low halves of each 128 bits, and the high halves."""
     count, block = a.type.count, 128 // bits_of(a.element)
     low = [lane // block * block + lane % block // 2 + lane % 2 * count for lane in range(count)]

@@ -7,7 +7,15 @@ from typing import NamedTuple
 import numpy as np
 
 from torch_tpu.device_sim.codegen.builder import WORD, Builder, Reader, Word
-from torch_tpu.device_sim.codegen.primitives import dot_pairs, halves, multiply_low, saturated_bytes, saturated_words
+from torch_tpu.device_sim.codegen.primitives import (
+    dot_pairs,
+    halves,
+    multiply_low,
+    saturated_bytes,
+    saturated_words,
+    unwoven,
+    woven_order,
+)
 from torch_tpu.device_sim.codegen.values import F32, I8, I32, I64, LANES, Type, Value, bits_of, joined, vector
 from torch_tpu.device_sim.kernels.launch import HOST, LOCAL, address_of, with_slack
 from torch_tpu.device_sim.kernels.storage import INT32_MAX, encode, float_bits, from_bits, store_strided
@@ -17,7 +25,7 @@ from torch_tpu.ir.ops import Conv, Op, WeightedSum
 from torch_tpu.ir.packing import PANEL, epilogue_bytes, pack_epilogue, panel_layout
 from torch_tpu.ir.tensors import DType
 
-BATCH = 4  # vectors that are finished together, so that their bytes fill one register
+BATCH = 4  # the most vectors that are finished together
 
 
 class Form(NamedTuple):
@@ -103,15 +111,14 @@ class _Section(NamedTuple):
 class Finisher:
     """Loads epilogue sections, and then turns terms into stored bits.
 
-    One section serves every vector of a batch, or each has its own. `order` permutes the lanes of all the sections.
+    One section serves every vector of a batch, or each has its own. `woven` terms come in `woven_order`.
     """
 
-    def __init__(
-        self, k: Builder, form: Form, ending: Ending, sections: Sequence[Value], order: Sequence[int] = ()
-    ) -> None:
-        self._k, self._form, self._ending = k, form, ending
+    def __init__(self, k: Builder, form: Form, ending: Ending, sections: Sequence[Value], woven: bool = False) -> None:
+        self._k, self._form, self._ending, self._woven = k, form, ending, woven
         loaded: Iterable[Sequence[Value]] = [self._load(section) for section in sections]
-        if order:
+        if woven:
+            order = woven_order(len(sections))
             fields = (joined(field).pick(order).split(len(sections)) for field in zip(*loaded, strict=True))
             loaded = zip(*fields, strict=True)
         self._sections = [_Section(offset, rshift, factors) for offset, rshift, *factors in loaded]
@@ -133,18 +140,17 @@ class Finisher:
             self._sections[index] = section._replace(offset=section.offset - sum(excess))
 
     def __call__(self, *batch: Sequence[Value]) -> Value:
-        """Takes the terms of one vector or of BATCH, and gives their results joined."""
+        """Takes the terms of one vector or of several, and gives their results joined."""
         form, ending = self._form, self._ending
         compute = self._from_bytes if form.bytes else self._narrow if form.narrow else self._general
         results = list(map(compute, itertools.cycle(self._sections), batch))
-        if not form.narrow:
-            return joined(results)
-        if form.output.itemsize == 1:
-            stored = saturated_bytes(self._k, results, ending.zero_point)
-            return stored.intrinsic("umax", ending.low).intrinsic("umin", ending.high)
-        results = [result + ending.zero_point for result in results]
-        stored = saturated_words(self._k, results) if form.output is DType.I16 else joined(results)
-        return stored.clamp(ending.low, ending.high)
+        if form.narrow and form.output.itemsize == 1:
+            return saturated_bytes(self._k, results, ending.zero_point, ending.low, ending.high, self._woven)
+        if form.narrow:
+            results = [result + ending.zero_point for result in results]
+            stored = saturated_words(self._k, results) if form.output is DType.I16 else joined(results)
+            results = [stored.clamp(ending.low, ending.high)]
+        return unwoven(joined(results)) if self._woven else joined(results)
 
     def _general(self, section: _Section, terms: Sequence[Value]) -> Value:
         form, ending, total = self._form, self._ending, section.offset
@@ -225,11 +231,12 @@ def finish_rows(k: Builder, form: Form) -> None:
     sums, targets, rows, column, count, section, ending = k.arguments
     finish = Finisher(k, form, Reader(k, ending).take(Ending), [section])
     kind = vector(form.term_type)
-    size, batched = bits_of(kind) // 8, (count >= LANES).select(rows // BATCH * BATCH, 0)
-    for top in k.range(0, batched, BATCH):
-        addresses = [k.load(targets + (top + row) * WORD) + column for row in range(BATCH)]
-        results = finish(*([k.load(sums + (top + row) * size, kind)] for row in range(BATCH)))
-        for address, result in zip(addresses, results.split(BATCH), strict=True):
+    size, batch = bits_of(kind) // 8, max(k.isa.batch, 2)
+    batched = (count >= LANES).select(rows // batch * batch, 0)
+    for top in k.range(0, batched, batch):
+        addresses = [k.load(targets + (top + row) * WORD) + column for row in range(batch)]
+        results = finish(*([k.load(sums + (top + row) * size, kind)] for row in range(batch)))
+        for address, result in zip(addresses, results.split(batch), strict=True):
             k.store(address, result)
     for row in k.range(batched, rows):
         store_strided(k, k.load(targets + row * WORD) + column, finish([k.load(sums + row * size, kind)]), count)

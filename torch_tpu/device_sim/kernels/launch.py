@@ -110,6 +110,23 @@ class Call(Reader):
         return unravel(self._k, self.address, index, starts)
 
 
+class Prefetcher:
+    """Reads a record's `Lookahead`, and prefetches this part's share of it."""
+
+    def __init__(self, k: Builder, call: Call) -> None:
+        self._k, self._ahead = k, call.take(Lookahead)
+        first, last = call.share(self._ahead.nbytes)
+        self._address, self._end = k.variable(self._ahead.address + first), self._ahead.address + last
+
+    def pace(self, steps: int) -> Value:
+        """How far to `advance` in each round of a loop that takes so many steps a round."""
+        return (self._address < self._end).select(self._ahead.pace * steps, 0)
+
+    def advance(self, pace: Value) -> None:
+        self._k.prefetch(self._address.get())
+        self._address.set(self._address + pace)
+
+
 def even_step(left: Value, most: Value | int) -> Value:
     """The first of the fewest and most equal steps, of at most `most`, that cover what is `left`."""
     steps = (left + most - 1) // most

@@ -179,12 +179,12 @@ class Walk:
                 self._store(spots, compute)
 
     def _batches(self, block: Block, row: Value) -> Iterator[list[Spot]]:
-        """BATCH whole neighbours at a time if the output is known to be dense, and then single spots."""
-        k, done = self.k, self.k.variable(block.first_column)
-        if self._dense_output and k.isa.panels >= BATCH:  # other paths have too few registers
-            for column in k.range(done.get(), block.last_column - BATCH * LANES + 1, BATCH * LANES):
-                yield [Spot(self, block, row, column + index * LANES, k.constant(LANES)) for index in range(BATCH)]
-                done.set(column + BATCH * LANES)
+        """A batch of whole neighbours at a time if the output is known to be dense, and then single spots."""
+        k, done, batch = self.k, self.k.variable(block.first_column), self.k.isa.batch
+        if self._dense_output and batch > 1:
+            for column in k.range(done.get(), block.last_column - batch * LANES + 1, batch * LANES):
+                yield [Spot(self, block, row, column + index * LANES, k.constant(LANES)) for index in range(batch)]
+                done.set(column + batch * LANES)
         for spot in self.along(block._replace(first_column=done.get()), row):
             yield [spot]
 

@@ -10,11 +10,11 @@ from torch_tpu.device_sim.codegen.isa import Isa
 from torch_tpu.device_sim.codegen.jit import kernel
 from torch_tpu.device_sim.codegen.primitives import PAIRED_ORDER, dot_pairs, paired
 from torch_tpu.device_sim.codegen.values import F32, I16, LANES, Type, Value, bits_of, vector
-from torch_tpu.device_sim.kernels.epilogue import BATCH, Epilogue, finish_rows
+from torch_tpu.device_sim.kernels.epilogue import Epilogue, finish_rows
 from torch_tpu.device_sim.kernels.launch import Launch, Launcher
 from torch_tpu.device_sim.kernels.storage import encode, extreme, load, store_strided, stored_type, working_type
 from torch_tpu.device_sim.kernels.walk import NO_ENDING
-from torch_tpu.device_sim.kernels.windowed.depthwise import depthwise_quads
+from torch_tpu.device_sim.kernels.windowed import depthwise
 from torch_tpu.device_sim.kernels.windowed.sliding import Slider, Summation, tap_weights
 from torch_tpu.device_sim.kernels.windowed.windows import Channels, Piece, WindowPlan, window_geometry
 from torch_tpu.ir.commands import Compute
@@ -30,11 +30,11 @@ _VECTOR_BYTES = 8 * LANES  # at most
 def channelwise_launcher(op: Conv | Pool, isa: Isa) -> Launcher:
     x, epilogue = op.inputs[0].type, Epilogue(op) if op.epilogue else None
     weight, finish, cycles_a_tap = op.weight.dtype if isinstance(op, Conv) else None, 0, 2.0
-    weaves = isa.quads and isa.panels == BATCH  # other paths have too few registers
+    weaves = depthwise.suits(isa, op.depth)
     if not epilogue:
         code = kernel(window_maxima, isa, x.dtype)
     elif weaves and x.dtype is DType.U8 and weight in (DType.I4, DType.I8) and not epilogue.form.wide:
-        code, cycles_a_tap = kernel(depthwise_quads, isa, weight, op.depth % 4, epilogue.form), 0.5
+        code, cycles_a_tap = kernel(depthwise.depthwise_bytes, isa, weight, op.depth % 4, epilogue.form), 0.5
     else:
         code = kernel(window_sums, isa, x.dtype, weight, epilogue.form.wide)
         finish = kernel(finish_rows, isa, epilogue.form)

@@ -1,75 +1,142 @@
-"""Depthwise convolutions of bytes, for a path that multiplies four bytes by four in one step.
+"""Depthwise convolutions of bytes, for paths that can multiply bytes as they are.
 
-A register holds 64 inputs of one tap: four panels of one pixel, or fewer panels of more pixels. Four taps' registers
-are woven so that each 32-bit lane has one input's four taps. Weaving leaves the lanes in _ORDER, so the weights and the
-epilogue are put in that order too, and packing the results undoes it.
+A register holds one tap's inputs: several panels of one pixel, or fewer panels of more pixels. Taps' registers are woven
+together, so that neighbouring bytes belong to one output. Weaving leaves the outputs in `woven_order`, so the weights and
+the epilogue are put in that order too, and packing the results undoes it.
 """
 
 from collections.abc import Sequence
 
 from torch_tpu.device_sim.codegen.builder import WORD, Builder
-from torch_tpu.device_sim.codegen.primitives import QUAD_ORDER, dot_quads, woven
-from torch_tpu.device_sim.codegen.values import I8, I32, LANES, Value, joined, vector
-from torch_tpu.device_sim.kernels.epilogue import BATCH, Finisher, Form
+from torch_tpu.device_sim.codegen.isa import Isa
+from torch_tpu.device_sim.codegen.primitives import dot_byte_pairs, dot_pairs, dot_quads, unpacked, woven
+from torch_tpu.device_sim.codegen.values import I8, I16, I32, LANES, Value, joined, vector
+from torch_tpu.device_sim.kernels.epilogue import Finisher, Form
 from torch_tpu.device_sim.kernels.storage import store_strided
 from torch_tpu.device_sim.kernels.windowed.sliding import Slider, tap_weights
 from torch_tpu.device_sim.kernels.windowed.windows import Piece
 from torch_tpu.ir.tensors import DType
 
-_ORDER = tuple(4 * QUAD_ORDER[lane // 4] + lane % 4 for lane in range(BATCH * LANES))  # its own inverse
-_REGISTER_BYTES = BATCH * LANES
+_TAPS = 4  # that are taken together
+_FACTOR_BYTES = 4 * LANES
+_MOST_NIBBLE_TAPS = 31  # each adds up to 128 × 8 to a 16-bit sum
 
 
-def depthwise_quads(k: Builder, weight: DType, odd_taps: int, form: Form) -> None:
+def suits(isa: Isa, taps: int) -> bool:
+    return taps <= _MOST_NIBBLE_TAPS if isa.register_bits == 256 else isa.quads and isa.batch == 4
+
+
+class _Quads:
+    """With 512-bit VNNI, each 32-bit lane sums four taps in one step."""
+
+    def __init__(self, k: Builder) -> None:
+        self.k, self.zeros = k, [k.constant(0, vector(I32))] * 4
+
+    def factors(self, weights: Sequence[Value]) -> list[Value]:
+        return woven(weights)
+
+    def add(self, totals: Sequence[Value], inputs: Sequence[Value], factors: Sequence[Value]) -> list[Value]:
+        return [dot_quads(self.k, *operands) for operands in zip(totals, woven(inputs), factors, strict=True)]
+
+    def start(self, of_ones: Sequence[Value], zero_point: Value) -> list[Value]:
+        """The totals to start from, given those of an input of ones."""
+        return [total * -zero_point for total in of_ones]
+
+    def sums(self, totals: Sequence[Value]) -> Sequence[Value]:
+        return totals
+
+
+class _Nibbles:
+    """Each weight is cut into 16 × high + low, both within ±8, so that AVX2's products of bytes cannot saturate.
+
+    The two kinds of product are summed apart in 16 bits, about an input of 128, and joined at the end.
+    """
+
+    def __init__(self, k: Builder) -> None:
+        self.k, self.zeros = k, [k.constant(0, vector(I16, 2 * LANES))] * 2
+        self._rest = [k.constant(0, vector(I32))] * 2
+
+    def factors(self, weights: Sequence[Value]) -> list[Value]:
+        lows = [(weight + 8 & 15) - 8 for weight in weights]
+        highs = [(weight >> 4) + (weight >> 3 & 1) for weight in weights]
+        return [part for parts in zip(_paired(highs), _paired(lows), strict=True) for part in parts]
+
+    def add(self, totals: Sequence[Value], inputs: Sequence[Value], factors: Sequence[Value]) -> list[Value]:
+        high, low = totals
+        for index, x in enumerate(_paired(inputs)):
+            high += dot_byte_pairs(self.k, x, factors[2 * index].view(I8))
+            low += dot_byte_pairs(self.k, x, factors[2 * index + 1].view(I8))
+        return [high, low]
+
+    def start(self, of_ones: Sequence[Value], zero_point: Value) -> list[Value]:
+        self._rest = [total * (128 - zero_point) for total in self.sums(of_ones)]
+        return [total * -128 for total in of_ones]
+
+    def sums(self, totals: Sequence[Value]) -> Sequence[Value]:
+        halves = zip(*(total.split(2) for total in totals), self._rest, strict=True)
+        weights = self.k.constant(16 | 1 << 16, vector(I32))
+        return [dot_pairs(self.k, rest, joined(unpacked(high, low)).view(I32), weights) for high, low, rest in halves]
+
+
+def _paired(rows: Sequence[Value]) -> list[Value]:
+    """Each two rows of bytes, interleaved."""
+    rows = [*rows, rows[0].like(0)]
+    return [joined(unpacked(a, b)) for a, b in zip(rows[::2], rows[1::2], strict=False)]
+
+
+def depthwise_bytes(k: Builder, weight: DType, odd_taps: int, form: Form) -> None:
     """`odd_taps` are left over when the taps are taken in fours."""
     slider = Slider(k, DType.U8)
     for piece in slider.pieces():
         panel, whole = k.variable(piece.first_panel), piece.last_panel.min(slider.windows.channels.last // LANES)
-        for span in (4, 2, 1):
+        for span in (span for span in (4, 2, 1) if span <= k.isa.batch):
             for first in k.range(panel.get(), piece.last_panel if span == 1 else whole - span + 1, span):
                 _panels(slider, piece, first, span, weight, odd_taps, form)
                 panel.set(first + span)
 
 
 def _panels(slider: Slider, piece: Piece, first: Value, span: int, weight: DType, odd_taps: int, form: Form) -> None:
-    k, windows, height = slider.k, slider.windows, BATCH // span
+    k, windows, height = slider.k, slider.windows, slider.k.isa.batch // span
+    method = _Nibbles(k) if k.isa.register_bits == 256 else _Quads(k)
     sections = [slider.section(first + index) for index in range(span)]
     staged, last = slider.staged_weights, piece.last_pixel - piece.first_pixel - 1
-    ones, sums = k.constant(0x01010101, vector(I32)), [k.variable(0, vector(I32)) for _ in range(BATCH)]
+    of_ones = [k.variable(zero) for zero in method.zeros]
 
     def stage(tap: Value, count: int) -> None:
         def row(each: Value) -> Value:
             panels = [tap_weights(k, section + slider.summation.weights, each, weight, I8) for section in sections]
             return joined(panels * height)
 
-        for index, (total, quads) in enumerate(zip(sums, woven([row(tap + n) for n in range(count)]), strict=True)):
-            k.store(staged + (tap + index) * _REGISTER_BYTES, quads)
-            total.set(dot_quads(k, total, ones, quads))
+        rows = [row(tap + n) for n in range(count)]
+        factors = method.factors(rows)
+        for index, factor in enumerate(factors):
+            k.store(staged + (tap + index) * _FACTOR_BYTES, factor)
+        for total, result in zip(of_ones, method.add(of_ones, [rows[0].like(1)] * count, factors), strict=True):
+            total.set(result)
 
     def accumulate(totals: Sequence[Value], entries: Sequence[Value], tap: Value, count: int) -> list[Value]:
         def row(each: Value) -> Value:
             pixels = (k.load(entry + each * windows.jobs.table_pitch) + first * LANES for entry in entries)
             return joined([k.load(pixel, vector(I8, span * LANES)) for pixel in pixels])
 
-        factors = (k.load(staged + (tap + index) * _REGISTER_BYTES, vector(I32)) for index in range(BATCH))
-        inputs = woven([row(tap + n) for n in range(count)])
-        return [dot_quads(k, *operands) for operands in zip(totals, inputs, factors, strict=True)]
+        factors = [k.load(staged + (tap + index) * _FACTOR_BYTES, vector(I32)) for index in range(_TAPS)]
+        return method.add(totals, [row(tap + n) for n in range(count)], factors)
 
     in_fours = windows.jobs.taps - odd_taps
-    for tap in k.range(0, in_fours, 4):
-        stage(tap, 4)
+    for tap in k.range(0, in_fours, _TAPS):
+        stage(tap, _TAPS)
     if odd_taps:
         stage(in_fours, odd_taps)
-    initial = [total * -slider.summation.zero_point for total in sums]
-    finish, lanes = Finisher(k, form, slider.ending, sections * height, _ORDER), slider.lanes(first)
+    initial = method.start(of_ones, slider.summation.zero_point)
+    finish, lanes = Finisher(k, form, slider.ending, sections * height, woven=True), slider.lanes(first)
     for top in k.nonempty_range(0, last + 1, height):
         rows = [(top + row).min(last) * WORD for row in range(height)]  # past the end, the last pixel is done again
         entries = [windows.table + row for row in rows]
         totals = [k.variable(x) for x in (accumulate(initial, entries, in_fours, odd_taps) if odd_taps else initial)]
-        for tap in k.range(0, in_fours, 4):
-            for total, result in zip(totals, accumulate(totals, entries, tap, 4), strict=True):
+        for tap in k.range(0, in_fours, _TAPS):
+            for total, result in zip(totals, accumulate(totals, entries, tap, _TAPS), strict=True):
                 total.set(result)
-        results = finish(*([total.get()] for total in totals)).pick(_ORDER).split(height)
+        results = finish(*([each] for each in method.sums([total.get() for total in totals]))).split(height)
         for row, result in zip(rows, results, strict=True):
             target = k.load(windows.targets + row) + first * (LANES * form.output.itemsize)
             store_strided(k, target, result, lanes) if span == 1 else k.store(target, result)

@@ -19,12 +19,13 @@ from torch_tpu.device_sim.kernels.launch import (
     Launch,
     Launcher,
     Lookahead,
+    Prefetcher,
     even_step,
     local,
     merged_axes,
 )
 from torch_tpu.device_sim.kernels.storage import INT32_MAX
-from torch_tpu.device_sim.kernels.windowed import staging
+from torch_tpu.device_sim.kernels.windowed import staging, winograd
 from torch_tpu.device_sim.kernels.windowed.staging import STEP_BYTES, Weights, element_bytes
 from torch_tpu.device_sim.kernels.windowed.windows import (
     COPY_BYTES,
@@ -156,12 +157,16 @@ def conv_launcher(op: Conv, isa: Isa) -> Launcher:
     ready = panel.lanes == LANES and (dtype, setup.mode) in ((DType.I8, "quads"), (DType.F32, "real"))
     stager = 0 if ready else kernel(staging.stage_panel, isa, dtype, setup.mode)
     weights = Weights(op.depth, panel.lanes * panel.run * dtype.itemsize // (2 if dtype is DType.I4 else 1), 0)
+    patches = winograd.Winograd(op, isa, setup.epilogue, weights.stride) if winograd.suits(op, isa) else None
 
     def launch(command: Compute) -> Launch:
         first = command.origin[-1]
         outputs = Channels(first, first + command.output.shape[-1], panel.width, panel.panels, panel.lanes)
         place = command.parameters + panel.epilogue_bytes, panel.nbytes
-        return setup.launch(command, window_geometry(op, command), outputs, stager, weights, place)
+        geometry = window_geometry(op, command)
+        if patches and winograd.pays(geometry):
+            return patches.launch(command, geometry, outputs, place)
+        return setup.launch(command, geometry, outputs, stager, weights, place)
 
     return launch
 
@@ -194,9 +199,7 @@ class _Multiplier:
     def __init__(self, k: Builder, mode: str, flushes: bool) -> None:
         self.k, self.mode, self.flushes, self.size = k, mode, flushes, element_bytes(mode)
         self.call = call = Call(k)
-        ahead = call.take(Lookahead)
-        first, last = call.share(ahead.nbytes)
-        self.ahead, self.ahead_end, self.pace = k.variable(ahead.address + first), ahead.address + last, ahead.pace
+        self.prefetcher = Prefetcher(k, call)
         self.product, self.weights_record = call.take(Product), call.address
         self.depth, self.ending_record = call.take(Weights).depth, call.address
         self.ending, self.windows = call.take(Ending), Windows(k, call)
@@ -327,21 +330,17 @@ class _Multiplier:
     ) -> None:
         k, run = self.k, self.k.isa.run if self.mode == "quads" else 1
         unrolled = 2 if self.mode == "pairs" else 1
-        pace = (self.ahead < self.ahead_end).select(self.pace * unrolled, 0)
+        pace = self.prefetcher.pace(unrolled)
         whole = stop - (stop - start) % (4 * run)
         for first in k.range(start, whole, 4 * run) if run > 1 else ():
-            self._advance(pace * run)
+            self.prefetcher.advance(pace * run)
             runs = [biased(k, k.load(pixel + first, vector(I32, run))) for pixel in pixels]
             for step in range(run):
                 self._products(totals, (x.pick([step] * LANES) for x in runs), panels, first + 4 * step)
         for first in k.range(whole, stop, 4) if run > 1 else k.nonempty_range(start, stop, 4 * unrolled):
-            self._advance(pace)
+            self.prefetcher.advance(pace)
             for offset in (first + 4 * step for step in range(unrolled)):
                 self._products(totals, (self._spread(pixel + offset) for pixel in pixels), panels, offset)
-
-    def _advance(self, pace: Value) -> None:
-        self.k.prefetch(self.ahead.get())
-        self.ahead.set(self.ahead + pace)
 
     def _spread(self, address: Value) -> Value:
         """A pixel's bytes for one step, in every lane."""

@@ -53,12 +53,12 @@ def stage_panel(k: Builder, dtype: DType, mode: str) -> None:
     weights = Reader(k, record).take(Weights)
     for run in k.range(weights.depth if mode == "real" else (weights.depth + 3) // 4):
         address = source + run * weights.stride
-        steps = [load(k, address, dtype, F32)] if mode == "real" else _integer_steps(k, address, dtype, mode)
+        steps = [load(k, address, dtype, F32)] if mode == "real" else integer_steps(k, address, dtype, mode)
         for index, step in enumerate(steps):
             k.store(target + (run * len(steps) + index) * STEP_BYTES, step)
 
 
-def _integer_steps(k: Builder, address: Value, dtype: DType, mode: str) -> list[Value]:
+def integer_steps(k: Builder, address: Value, dtype: DType, mode: str) -> list[Value]:
     """The steps that one run of four weights gives."""
     if dtype is DType.I16:
         words = k.load(address, vector(I32, 2 * LANES))
