@@ -94,7 +94,7 @@ def _integer_form(op: Op, end: Requant, wide: bool) -> Form:
     products = (bound * np.abs(row, dtype=np.float64) for bound, row in zip(bounds, end.multiplier, strict=True))
     total = sum(products, np.abs(end.offset, dtype=np.float64)) + np.exp2(end.rshift - 1.0)
     fits = (total / np.exp2(np.minimum(end.rshift, 32))).max() + abs(out.zero_point) < INT32_MAX - 2
-    narrow = bool(fits) and end.rounding != "double" and out.dtype is not DType.I64
+    narrow = bool(fits) and out.dtype is not DType.I64
     small = isinstance(op, WeightedSum) and all(x.dtype is DType.U8 for x in op.inputs) and end.rounding == "half_up"
     splits = end.rshift.min() >= 16 and total.max() < 2.0**46 and end.multiplier.max() < 2**31 - 2**15
     if narrow and small and splits:
@@ -179,6 +179,8 @@ class Finisher:
             lanes = range(parity, LANES, 2)
             rshift = section.rshift.pick(lanes).to(I64)
             half, total = (1 << rshift).logical_shift(1), section.offset.pick(lanes)
+            if self._form.rounding == "double":  # its first rounding moves the second's threshold towards zero
+                half = half + ((rshift > 31).to(I64) << 30)
             if self._form.rounding == "half_up":
                 total = total + half
             for term, factor in zip(terms, section.factors, strict=True):
@@ -204,6 +206,8 @@ def shifted_halves(even: Value, odd: Value, rshift: Value) -> Value:
 
 
 def _tie_goes_down(total: Value, rshift: Value, rounding: str) -> Value:
+    if rounding == "double":
+        return total.logical_shift(32) & (rshift > 31).to(I64) << 31
     down = total.logical_shift(63) if rounding == "half_away" else ~total.logical_shift(rshift)
     return down & rshift.min(1)
 
