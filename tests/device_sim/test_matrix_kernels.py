@@ -9,6 +9,8 @@ import pytest
 from tests.device_sim.hand_plan import EVERY_PATH, assert_matches_reference, half_up, hand_plan
 from tests.graph_maker import BF16, F16, I16, U8, GraphMaker
 from tests.graphs import random_inputs
+from torch_tpu.device_sim.codegen.isa import PATHS
+from torch_tpu.device_sim.kernels.windowed import winograd
 from torch_tpu.ir import ops
 from torch_tpu.ir.epilogue import Requant
 from torch_tpu.ir.tensors import F32, DType, TensorType
@@ -193,3 +195,49 @@ def test_nan_and_infinity_reach_only_the_outputs_that_see_them():
     (array,) = random_inputs(graph)
     array[0, 1, 1, 0], array[0, 7, 7, 4], array[0, 1, 7, 2] = np.nan, np.inf, -np.inf
     assert_matches_reference(hand_plan(graph, 5), [array], tolerance=2e-6)
+
+
+def conv_with_weights(maker, x, weights, groups=1):
+    """The exact sums of a convolution that keeps its image's size."""
+    kernel = weights.shape[1:-1]
+    constant = maker.tensor(weights.shape, TensorType.plain(DType.I8), weights.astype(np.int8))
+    geometry = {"stride": (1, 1), "dilation": (1, 1), "padding": tuple(n // 2 for n in kernel), "groups": groups}
+    return exact_sums(maker, ops.Conv, [x], (*x.shape[:-1], len(weights)), weight=constant, kernel=kernel, **geometry)
+
+
+@pytest.mark.parametrize(("channels", "patched"), [(112, True), (116, False)])
+def test_winograd_is_exact_up_to_its_limit_and_unused_past_it(channels, patched):
+    """The signs are those that make the transformed inputs and weights largest."""
+    maker, signs = GraphMaker(), np.array([1, -1, 1])
+    taps = [np.full((3, 3), -128), np.full((3, 3), 127), np.where(np.outer(signs, signs) > 0, -128, 127)]
+    weights = np.repeat(np.array(taps)[..., None], channels, -1)
+    graph = conv_with_weights(maker, maker.input((3, 12, 12, channels), U8_FROM_ZERO), weights)
+    assert winograd.suits(graph.ops[0], PATHS["avx2"]) == patched
+    stripes = np.resize([1, 1, -1, -1], 12)
+    images = np.array([np.ones((12, 12)), np.outer(stripes, stripes) > 0, np.outer(stripes, stripes) < 0]) * 255
+    assert_matches_reference(hand_plan(graph), [np.repeat(images[..., None], channels, -1).astype(np.int32)])
+
+
+@pytest.mark.parametrize("isa", [None, "portable"])
+def test_winograd_at_ragged_edges_and_with_any_channels(isa):
+    maker, layers = GraphMaker(13), []
+    for shape, channels, more in [
+        ((1, 7, 7, 148), 20, {}),
+        ((3, 9, 14, 20), 35, {"padding": (0, 3)}),
+        ((1, 41, 37, 16), 16, {}),
+        ((2, 2, 11, 10, 40), 12, {"groups": 2, "kind": I16}),
+    ]:
+        layers.append(maker.conv(maker.input(shape, U8), channels, (3, 3), **more))
+    graph = half_up(maker.finish(layers))
+    assert all(winograd.suits(op, PATHS["avx2"]) for op in graph.ops)
+    for seed in (None, 0):
+        assert_matches_reference(hand_plan(graph, seed), random_inputs(graph), isa=isa, threads=3)
+
+
+@pytest.mark.parametrize("zero_point", [0, 255])
+@pytest.mark.parametrize("kernel", [(1, 31), (3, 11)])
+def test_depthwise_sums_of_every_weight_and_extreme_inputs(kernel, zero_point):
+    maker, weights = GraphMaker(), np.broadcast_to(np.arange(-128, 128).reshape(-1, 1, 1, 1), (256, *kernel, 1))
+    x = maker.input((2, 3, 31, 256), dataclasses.replace(U8, zero_point=zero_point))
+    images = np.broadcast_to(np.array([0, 255], np.int32).reshape(2, 1, 1, 1), x.shape)
+    assert_matches_reference(hand_plan(conv_with_weights(maker, x, weights, groups=256)), [images])

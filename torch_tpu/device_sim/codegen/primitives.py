@@ -112,7 +112,7 @@ def _pack_words(k: Builder, a: Value, b: Value) -> Value:
 
 
 def woven_order(vectors: int) -> list[int]:
-    """Which byte of a register each 32-bit lane comes from, when two rounds of `unpacked` make so many vectors of it."""
+    """Which byte of a register each 32-bit lane comes from, when two rounds of `unpacked` make it so many vectors."""
     return [lane // 4 % vectors * LANES + lane // 4 // vectors * 4 + lane % 4 for lane in range(vectors * LANES)]
 
 

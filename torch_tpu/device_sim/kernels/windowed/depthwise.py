@@ -1,8 +1,8 @@
 """Depthwise convolutions of bytes, for paths that can multiply bytes as they are.
 
-A register holds one tap's inputs: several panels of one pixel, or fewer panels of more pixels. Taps' registers are woven
-together, so that neighbouring bytes belong to one output. Weaving leaves the outputs in `woven_order`, so the weights and
-the epilogue are put in that order too, and packing the results undoes it.
+A register holds one tap's inputs: several panels of one pixel, or fewer panels of more pixels. Taps' registers are
+woven together, so that neighbouring bytes belong to one output. Weaving leaves the outputs in `woven_order`, so the
+weights and the epilogue are put in that order too, and packing the results undoes it.
 """
 
 from collections.abc import Sequence

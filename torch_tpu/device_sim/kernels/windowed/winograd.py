@@ -2,8 +2,8 @@
 
 A *patch* of 4 × 4 outputs sees 6 × 6 inputs. Inputs and weights are each transformed to 36 planes, the planes are
 multiplied pair by pair as matrices, and the products are transformed back. The inputs grow at most 100 times and the
-weights 49, so both fit 16 bits. The method's fractions are left out until the end, which gives 576 times each sum, modulo
-2³². 576 is 9 × 64 and 9 has an inverse, so any sum of 26 bits is recovered exactly.
+weights 49, so both fit 16 bits. The method's fractions are left out until the end, which gives 576 times each sum,
+modulo 2³². 576 is 9 × 64 and 9 has an inverse, so any sum of 26 bits is recovered exactly.
 """
 
 import functools
@@ -184,7 +184,7 @@ class _Patcher:
         read: Callable[[Value], Value],
         write: Callable[[Value, Value], None],
     ) -> None:
-        """Transforms a square of vectors down its columns and then along its rows. `sizes` are its sides, and the result's."""
+        """Transforms a square of vectors by columns and then by rows. `sizes` are its side and the result's."""
         k, (before, after) = self.k, sizes
         for column in k.nonempty_range(0, k.constant(before)):
             results = transform([read(column + row * before) for row in range(before)])
