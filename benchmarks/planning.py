@@ -21,10 +21,12 @@ from benchmarks.timing import cpu_name
 from torch_tpu.device_sim import reference
 from torch_tpu.device_sim.device import Device
 from torch_tpu.device_sim.timeline import timeline
+from torch_tpu.ir import cost, ops
 from torch_tpu.ir.executable import OBJECTIVES
 from torch_tpu.ir.formats import program_file
 from torch_tpu.ir.formats.command_words import encode_commands
-from torch_tpu.ir.graph import Graph
+from torch_tpu.ir.graph import Graph, Scan
+from torch_tpu.ir.packing import parameter_layout
 from torch_tpu.ir.target import Target
 from torch_tpu.lowering.planning.pipeline import plan, plan_by_layer
 
@@ -111,32 +113,73 @@ def against_tpu_mlir(bench):
 
 
 def zoo(bench):
-    """The zoo on `edge`. Gains are over one layer at a time. "Busiest" is the engine with the most work."""
+    """The zoo on `edge`. Gains are over one layer at a time."""
     yield (
-        *("Model", "Cycles ÷ roofline", "Cycles ÷ busiest engine", "Gain in cycles", "Gain in traffic", "Arena bytes"),
+        *("Model", "Gain in cycles", "Gain in traffic", "Arena bytes"),
         *("Arena ÷ peak live", "Planning s", "Checked", "Goal"),
     )
     for name in ZOO:
         executable, seconds = timed_plan(bench.graph(name), "edge")
         stats, baseline = executable.stats, plan_by_layer(executable.graph, executable.target).stats
-        times, waste = timeline(executable), stats.arena_bytes / stats.arena_lower_bound
+        waste = stats.arena_bytes / stats.arena_lower_bound
         yield (
-            *(name, roofline_ratio(stats), f"{stats.cycles / np.bincount(times.engine, times.busy).max():.2f}"),
+            name,
             *(f"{baseline.cycles / stats.cycles:.2f}×", f"{baseline.ddr_bytes / stats.ddr_bytes:.2f}×"),
             *(f"{stats.arena_bytes:,}", f"{waste:.3f}", f"{seconds:.1f}", *bench.verdict(executable, waste <= 1.05)),
         )
 
 
+def compute_cycles(op, target):
+    """The least that the compute engine takes for an op: one command, or one a step for each op of a scan's body."""
+    if isinstance(op, Scan):
+        return op.steps * sum(compute_cycles(inner, target) for inner in op.body.ops)
+    return (
+        0 if isinstance(op, ops.Movement) else cost.tile_cycles(cost.compute_rate(op, target), op.output.shape, target)
+    )
+
+
+def floor_cycles(graph, target):
+    """The least for any plan that runs the ops in order, even if all of local memory held weights ahead of time."""
+    rate, ahead = target.memories[0].bytes_per_cycle, target.local.size
+    parts = [op.body.ops if isinstance(op, Scan) else [op] for op in graph.ops]
+    loaded = np.cumsum([0, *(sum(parameter_layout(op).nbytes for op in part) for part in parts)])
+    done = np.zeros(len(loaded))
+    for count, op in enumerate(graph.ops, 1):
+        waiting = done[:count] + (loaded[count] - loaded[:count] - ahead) / rate
+        done[count] = max(done[count - 1] + compute_cycles(op, target), loaded[count] / rate, waiting.max())
+    return done[-1]
+
+
+def floors(bench):
+    """What the hardware forces on `edge`, as multiples of the roofline. The goal is 1.15 times the busiest engine."""
+    yield "Model", "Compute alone", "Floor", "Plan", "Plan ÷ floor", "Floor ÷ busiest", "Plan ÷ busiest", "Goal"
+    for name in (*ZOO, "lstm_1000"):
+        executable = plan(graph := bench.graph(name), target := Target.preset("edge"))
+        cycles, roofline, times = executable.stats.cycles, executable.stats.roofline_cycles, timeline(executable)
+        compute, floor = sum(compute_cycles(op, target) for op in graph.ops), floor_cycles(graph, target)
+        busiest = np.bincount(times.engine, times.busy).max()
+        ratios = (
+            compute / roofline,
+            floor / roofline,
+            cycles / roofline,
+            cycles / floor,
+            floor / busiest,
+            cycles / busiest,
+        )
+        yield name, *(f"{ratio:.2f}" for ratio in ratios), goal(cycles <= 1.15 * busiest)
+
+
 def objectives(bench):
     """ResNet-50 under each objective. The goal is that none is worse than the default on its own measure."""
-    yield "Target", "Objective", "Million cycles", "DDR MB", "Arena bytes", "Planning s", "Checked", "Goal"
+    yield "Target", "Objective", "Million cycles", "DDR MB", "Arena bytes", "All RAM", "Planning s", "Checked", "Goal"
     for target in ("tiny", "mcu"):
         plans = [timed_plan(bench.graph("resnet50"), target, objective=objective) for objective in OBJECTIVES]
         for (executable, seconds), measure in zip(plans, ("cycles", "ddr_bytes", "arena_bytes"), strict=True):
             stats, default = executable.stats, plans[0][0].stats
             yield (
                 *(target, executable.objective, f"{stats.cycles / 1e6:.2f}", f"{stats.ddr_bytes / 1e6:.2f}"),
-                *(f"{stats.arena_bytes:,}", f"{seconds:.1f}"),
+                *(f"{stats.arena_bytes:,}", f"{stats.arena_bytes + sum(executable.memory_bytes[1:]):,}"),
+                f"{seconds:.1f}",
                 *bench.verdict(executable, getattr(stats, measure) <= getattr(default, measure)),
             )
 
@@ -195,7 +238,7 @@ def full_hd(bench):
     )
 
 
-TABLES = {table.__name__: table for table in (against_tpu_mlir, zoo, objectives, sequences, scaling, full_hd)}
+TABLES = {table.__name__: table for table in (against_tpu_mlir, zoo, floors, objectives, sequences, scaling, full_hd)}
 
 
 def main() -> int:
