@@ -37,6 +37,10 @@ def wired(seed):
         rows = maker.strided(maker.reshape(other, (1, *shape)), (0, 1, 2, 3), (0,) * 4, (0, 1, 1, 1), (2, *shape))
         return maker.emit(Scan, (x, rows), maker.tensor(shape, x.type), body=graph, carries=1)
 
+    def scattered_flat(x, _):
+        flat, at = maker.reshape(x, (size * size, shape[2])), maker.input((2,), stateful.below(size * size))
+        return maker.reshape(stateful.scatter(maker, flat, at, maker.input((2, shape[2])), 0), shape)
+
     def shifted(x, other):
         return maker.strided(maker.concat([x, other], 0), (0, 1, 2), (1, 0, 0), (1, 1, 1), shape)
 
@@ -44,6 +48,7 @@ def wired(seed):
         maker.add,
         shifted,
         scanned,
+        scattered_flat,
         lambda x, _: maker.permute(x, (1, 0, 2)),
         lambda x, _: maker.conv(x, shape[2], (3,)),
         *[lambda x, other: scattered(maker, x, other)] * 3,

@@ -288,6 +288,10 @@ def _scatters_in_place(ordered: list[ops.Op], private: Sequence[Port], outputs: 
     """Those whose base has bytes of its own that nothing reads later, directly or through a view."""
     owners = {op.output for op in ordered if isinstance(op, ops.Scatter) or not isinstance(op, UNTILED)}
     owners.update(port.tensor for port in private)
+    readers = Counter([*(x for op in ordered for x in op.inputs), *(port.tensor for port in outputs)])
+    for op in ordered:
+        if isinstance(op, ops.Reshape) and op.inputs[0] in owners and readers[op.inputs[0]] == 1:
+            owners.add(op.output)
     owners.difference_update(port.tensor for port in outputs)
     for op in ordered:
         if isinstance(op, UNTILED):
