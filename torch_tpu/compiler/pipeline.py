@@ -147,8 +147,7 @@ class Ports(NamedTuple):
 def build_stage(source: FloatGraph, settings: Settings, cache: WeightCache, ports: Ports | None = None) -> DeviceStage:
     arrange, integer_inputs, integer_outputs = ports or Ports(lambda same: same)
     quantised = quantise(arrange(source), settings.policy, cache, integer_outputs, integer_inputs)
-    native = settings.policy.target.arithmetic == "native"  # TFLite has neither free padding nor wide lookups
-    graph = fold_pads(fuse_lookups(quantised.graph, reference.run_op)) if native else quantised.graph
+    graph = fold_pads(fuse_lookups(quantised.graph, reference.run_op))
     verify_graph(graph)
     return DeviceStage(graph, tuple(op.name for op in quantised.gaps), quantised.trained, settings)
 
