@@ -58,3 +58,19 @@ def test_the_pool_notices_a_caller_that_waits_and_never_waits_for_a_helper(throt
         assert pool.usable(2) == 1
     finally:
         release.set()
+
+
+def test_threads_take_whole_items_and_share_the_rest():
+    meeting = threading.Barrier(3, timeout=20)
+
+    def call(item, threads):
+        if item < 3:
+            meeting.wait()
+        return item, threads
+
+    assert workers.each(call, range(8), 3) == [*((item, 1) for item in range(6)), (6, 3), (7, 3)]
+
+
+def test_the_first_item_that_fails_raises_in_the_caller():
+    with pytest.raises(IndexError):
+        workers.each(lambda item, threads: 1 / [1, 0][item], [0, 2, 1, 0], 2)

@@ -4,11 +4,15 @@ Threads that meet at barriers are slower than one thread once they have to take 
 threads than there are cores, and fewer for a while after the calling thread has been kept off its own.
 """
 
+import collections
+import contextlib
 import os
 import queue
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from typing import TypeVar
 
 _CROWDED_SHARE = 0.3  # of a call's time that the calling thread was not running
 _CROWDED_SECONDS = 0.0005  # less than this is noise
@@ -17,6 +21,8 @@ _CALLS_BETWEEN_TRIES = 12  # so trying all the threads again costs a small share
 _MOST_SECONDS_BETWEEN_TRIES = 5.0
 
 Job = Callable[[], object]
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 
 class Throttle:
@@ -82,3 +88,27 @@ def _serve(jobs: "queue.SimpleQueue[Job]") -> None:
 _pool = _Pool()
 os.register_at_fork(after_in_child=_pool.forget)
 usable, run = _pool.usable, _pool.run
+
+
+def each(call: Callable[[Item, int], Result], items: Sequence[Item], threads: int) -> list[Result]:
+    """`call(item, threads)` for every item. Threads take whole items, so meet at no barrier, and share the rest."""
+    count = usable(threads)
+    whole = len(items) - len(items) % count if count > 1 else 0
+    futures = [Future[Result]() for _ in range(whole)]
+    waiting = collections.deque(zip(futures, items, strict=False))
+
+    def serve() -> None:
+        with contextlib.suppress(IndexError):  # none is left
+            while True:
+                future, item = waiting.popleft()
+                try:
+                    future.set_result(call(item, 1))
+                except Exception as error:
+                    future.set_exception(error)
+
+    try:
+        if whole:
+            run(serve, [serve] * (count - 1))
+    finally:
+        waiting.clear()
+    return [*(future.result() for future in futures), *(call(item, threads) for item in items[whole:])]
