@@ -47,17 +47,18 @@ class Bands:
                 dying[last + 1] += room.aligned(buffer.nbytes)
         self._alive = list(itertools.accumulate(map(int.__sub__, self._born, dying)))
         self._whole = [self._at_once(index) for index in range(len(job.tasks))]
-        self._banded = functools.cache(lambda last: list(self._in_bands(last)))
+        self._banded = functools.cache(lambda last, count: list(self._in_bands(last, count)))
 
-    def cheapest(self, budget: int) -> list[Option] | None:
-        """An option for each task, or None if some task cannot run in `budget` bytes."""
+    def cheapest(self, budget: int, fewest: int = 0) -> list[Option] | None:
+        """An option for each task, or None if one cannot run in `budget` bytes. Any bands number at least `fewest`."""
         best: dict[int, tuple[float, Option | None]] = {-1: (0.0, None)}
         for last, whole in enumerate(self._whole):
             recent = range(max(last + 1 - MAX_GROUP, 0), last + 1)
             if not any(first - 1 in best for first in recent):
                 return None
             tight = any(self._whole[index].need > budget for index in recent)
-            for option in (whole, *(self._banded(last) if tight else ())):
+            counts = [count for count in BAND_COUNTS if tight and count >= fewest]
+            for option in itertools.chain([whole], *(self._banded(last, count) for count in counts)):
                 if option.need <= budget and option.first - 1 in best:
                     cost = best[option.first - 1][0] + option.cost
                     if last not in best or cost < best[last][0]:
@@ -84,18 +85,17 @@ class Bands:
                 return Option(index, index, group, need - self._room.aligned(x.nbytes), cost, heir)
         return Option(index, index, group, need, cost)
 
-    def _in_bands(self, last: int) -> Iterator[Option]:
+    def _in_bands(self, last: int, count: int) -> Iterator[Option]:
         works = self._chain(last)
         shape = works[-1].output.shape if works else ()
         axis = _outermost(shape)
         if axis >= len(shape) - 1 or axis in works[-1].op.whole_axes:
             return
         order = (*range(axis), *range(axis + 1, len(shape)), axis)
-        for rows in dict.fromkeys(-(-shape[axis] // count) for count in BAND_COUNTS):
-            tiling = Tiling((*shape[:axis], rows, *shape[axis + 1 :]), order, keep=True)
-            for count in range(1, len(works) + 1):
-                group = Group(tuple(works[-count:]), (*[False] * (count - 1), True), tiling, Doubling.NONE, False)
-                yield self._option(group, last)
+        tiling = Tiling((*shape[:axis], -(-shape[axis] // count), *shape[axis + 1 :]), order, keep=True)
+        for length in range(1, len(works) + 1):
+            group = Group(tuple(works[-length:]), (*[False] * (length - 1), True), tiling, Doubling.NONE, False)
+            yield self._option(group, last)
 
     def _option(self, group: Group, last: int) -> Option:
         grid, footprint = group.geometry(self._grids)

@@ -8,7 +8,7 @@ from torch_tpu.ir.errors import TpuError
 from torch_tpu.ir.target import MAX_MEMORY_BYTES, STACK_BYTES, Target
 from torch_tpu.lowering.planning.addresses import Addresses, find_lives
 from torch_tpu.lowering.planning.emission import Listing, emit
-from torch_tpu.lowering.planning.in_place.bands import Bands, Option, schedule_of
+from torch_tpu.lowering.planning.in_place.bands import BAND_COUNTS, Bands, Option, schedule_of
 from torch_tpu.lowering.planning.in_place.overlaps import pack
 from torch_tpu.lowering.planning.regions import Room
 from torch_tpu.lowering.planning.rewrites.splitting import layer
@@ -17,6 +17,9 @@ from torch_tpu.lowering.planning.tasks import Job
 
 ROOM = Room(DDR, MAX_MEMORY_BYTES, 8)  # no op is split, since its weights never enter RAM
 _GAPS = (0, 0.02, 0.05, 0.1, 0.2)  # shares of the arena to allow for gaps, until the buffers pack
+
+# Each layer that writes over its input starts a band lower than the last, so if buffers do not pack, thinner bands help.
+_ATTEMPTS = [*((0, count) for count in BAND_COUNTS), *((gaps, BAND_COUNTS[-1]) for gaps in _GAPS[1:])]
 
 
 class Fit(NamedTuple):
@@ -28,8 +31,8 @@ class Fit(NamedTuple):
 def fit_in_place(job: Job, target: Target, objective: str) -> Fit:
     bands, budget = Bands(job, target, ROOM), target.local.size - STACK_BYTES
     if objective != "memory":
-        for gaps in _GAPS:
-            if options := bands.cheapest(int(budget * (1 - gaps))):
+        for gaps, fewest in _ATTEMPTS:
+            if options := bands.cheapest(int(budget * (1 - gaps)), fewest):
                 fit, arena = _packed(job, options, budget)
                 if arena <= budget:
                     return fit
@@ -43,12 +46,13 @@ def _smallest(job: Job, bands: Bands) -> tuple[list[Option], Fit, int]:
     """It does not depend on the budget, so the size that a refusal names is enough."""
     plain = bands.cheapest(MAX_MEMORY_BYTES) or []
     most = max((option.need for option in plain), default=0)
-    least = bisect.bisect_left(range(most), True, key=lambda budget: bands.cheapest(budget) is not None)
+    thinnest = BAND_COUNTS[-1]
+    least = bisect.bisect_left(range(most), True, key=lambda budget: bands.cheapest(budget, thinnest) is not None)
     best = plain, *_packed(job, plain, 0)
     for gaps in _GAPS:
         if (goal := int(least * (1 + gaps))) >= best[2]:
             break
-        options = bands.cheapest(goal) or []
+        options = bands.cheapest(goal, thinnest) or []
         best = min(best, (options, *_packed(job, options, goal)), key=lambda tried: tried[2])
     return best
 

@@ -161,7 +161,8 @@ TPU_INLINE void tpu_finish_lanes(const tpu_block *k, const tpu_scalings *s, uint
     int32x4_t steps = vshlq_s32(high, s->lshift);
     if (end->rounding == TPU_HALF_EVEN) {
         int32x4_t rest = vorrq_s32(vreinterpretq_s32_u32(low), vshlq_s32(high, vaddq_n_s32(s->lshift, 32)));
-        steps = vpselq_s32(vbicq_s32(steps, vdupq_n_s32(1)), steps, vcmpeqq_n_s32(rest, 0));
+        uint32x4_t is_no_tie = vminq_u32(vreinterpretq_u32_s32(rest), vdupq_n_u32(1)); /* GCC 12 crashes on a select */
+        steps = vandq_s32(steps, vorrq_s32(vreinterpretq_s32_u32(is_no_tie), vdupq_n_s32(-2)));
     }
     if (k->out->zero_point) steps = vaddq_n_s32(steps, (int32_t)k->out->zero_point);
     if (k->out->dtype == TPU_U8 && end->low == 0 && end->high == 255) /* saturates into the low byte */

@@ -47,6 +47,10 @@
 #define TPU_ALIGNED(address, bytes) (address)
 #endif
 
+#if defined(__GNUC__) && !defined(__clang__) /* it cannot see that scratch is filled in one loop before the next reads it */
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#endif
+
 #ifndef TPU_USES_FLOAT
 #define TPU_USES_FLOAT 0
 #endif
