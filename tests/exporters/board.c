@@ -4,13 +4,12 @@
 #define REGISTER(address) (*(volatile uint32_t *)(address))
 #define PAINT 0xA5C3E187u
 #define PAINTED_WORDS 2048
-#define PORTS void *a, void *b, void *c, void *d, void *e, void *f, void *g, void *h, void *i, void *j, void *k, void *l
 
 extern uint32_t stack_top[];
 int main(void);
-int __real_model_run(PORTS);
 
-static uint32_t ticks_per_million, started, layer_started, layer_ticks[1024];
+static volatile uint32_t *stack;
+static uint32_t caller, ticks_per_million, started, layer_started, layer_ticks[1024];
 
 static void semihost(uint32_t operation, const void *argument) {
     register uint32_t r0 __asm__("r0") = operation;
@@ -35,20 +34,27 @@ void after_layer(int layer) {
     layer_started = now;
 }
 
-/* It passes on more pointers than a model has ports, which the calling convention allows. */
-int __wrap_model_run(PORTS) {
-    volatile uint32_t *top;
-    uint32_t depth = PAINTED_WORDS;
-    __asm__ volatile("mov %0, sp" : "=r"(top));
-    for (int at = 1; at <= PAINTED_WORDS; at++) top[-at] = PAINT;
+/* Paints the stack below its own frame. `top` is the stack pointer at the call of model_run. */
+void before_run(uint32_t *top, uint32_t return_address) {
+    stack = top, caller = return_address;
+    for (int at = 32; at <= PAINTED_WORDS; at++) stack[-at] = PAINT;
     started = layer_started = ticks();
-    int status = __real_model_run(a, b, c, d, e, f, g, h, i, j, k, l);
-    uint32_t taken = ticks() - started;
-    while (depth > 0 && *(top - depth) == PAINT) depth--;
+}
+
+/* Returns the status, and above it where to return to. */
+uint64_t after_run(uint32_t status) {
+    uint32_t taken = ticks() - started, depth = PAINTED_WORDS;
+    while (*(stack - depth) == PAINT) depth--;
     say("instructions", instructions(taken));
     say("stack", 4 * depth);
     for (int layer = 0; layer < 1024 && layer_ticks[layer]; layer++) say("layer", instructions(layer_ticks[layer]));
-    return status;
+    return (uint64_t)caller << 32 | status;
+}
+
+/* It keeps no frame, so that any number of arguments pass through. */
+__attribute__((naked)) void __wrap_model_run(void) {
+    __asm__("push {r0-r3}\n add r0, sp, #16\n mov r1, lr\n bl before_run\n pop {r0-r3}\n"
+            "bl __real_model_run\n bl after_run\n bx r1");
 }
 
 static void leave(uint32_t status) {

@@ -15,7 +15,7 @@ SECTIONS {{
   .text {ram:#x} : {{ *(.text*) *(.rodata*) }}
   .ARM.exidx : {{ *(.ARM.exidx*) }}
   .data ALIGN(4096) : {{ *(.data*) *(.bss*) *(COMMON) }}
-  stack_top = {ram:#x} + 0x3FFF00;
+  stack_top = {ram:#x} + 0x400000;
 }}
 """
 

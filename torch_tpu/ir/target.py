@@ -24,7 +24,7 @@ OPERATORS = (  # by TFLite's names, and TOSA's for a table
 KIB, MIB, GIB = 2**10, 2**20, 2**30
 MAX_MEMORIES = 4
 MAX_MEMORY_BYTES = 64 * GIB
-STACK_BYTES = 1280  # the most stack that exported C takes on a Cortex-M, which a target's one RAM must also hold
+STACK_BYTES = 1536  # the most stack that exported C takes on a Cortex-M, which a target's one RAM must also hold
 _FLOAT_PRECISIONS = ("bf16", "f16", "f32")
 _UNITS = {"": 1, "b": 1, "k": KIB, "kib": KIB, "m": MIB, "mib": MIB, "g": GIB, "gib": GIB}
 

@@ -27,6 +27,7 @@ from torch_tpu.ir.graph import Graph, Scan
 from torch_tpu.ir.target import STACK_BYTES
 from torch_tpu.ir.tensors import DType
 
+_PORTS_IN_STACK = 16  # STACK_BYTES has room to pass on this many pointers
 _FILES = Path(__file__).with_name("files")
 _IN_LITERALS = frozenset((string.ascii_letters + string.digits + " _.,:-<>=+()[]").encode())
 _TAKEN_NAMES = re.compile(r"tpu(_.*)?|self_test|std(int|def|io|lib|bool)|strings?|math|features|arm_mve|all|clean|test")
@@ -97,7 +98,7 @@ def write_c(
         memories=memories.sizes
         + (("states", memories.state_bytes + 4),) * bool(resets),  # and the word that marks them
         uses_float=float_ports or any(y.dtype.is_float for op in e.ops for y in op.outputs),
-        stack_bytes=STACK_BYTES,
+        stack_bytes=STACK_BYTES + 4 * max(len(inputs) + len(outputs) - _PORTS_IN_STACK, 0),
     )
     declared = [*(f"const {p.c_type} *{p.variable}" for p in inputs), *(f"{p.c_type} *{p.variable}" for p in outputs)]
     values |= {"name": name, "NAME": name.upper(), "target": e.target.name, "footprint": footprint, "listing": listing}

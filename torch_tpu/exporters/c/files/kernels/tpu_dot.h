@@ -9,7 +9,7 @@
 
 #include "tpu_runtime.h"
 
-#define TPU_STAGE_BYTES 320 /* for each pixel */
+#define TPU_STAGE_BYTES 288 /* for each pixel */
 
 typedef struct {
     int32_t inputs, weights; /* their dtypes */

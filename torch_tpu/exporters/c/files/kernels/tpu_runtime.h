@@ -1,7 +1,7 @@
 /* SPDX-License-Identifier: Apache-2.0
    What all kernels share. Applications need only the model's own header.
 
-   A kernel takes a constant description of its layer. When optimising for speed, each use is inlined, so the compiler
+   A kernel takes a constant description of its layer. When optimising, each use is inlined, so the compiler
    folds every shape, type and clamp into the code and drops the branches that the layer does not take. A right shift of
    a negative number is taken to be arithmetic, and a conversion to a signed type to wrap, as on every current compiler. */
 #ifndef TPU_RUNTIME_H
@@ -28,12 +28,16 @@
 #define TPU_DSP 0
 #endif
 
-#if defined(__GNUC__) && defined(__OPTIMIZE__) && !defined(__OPTIMIZE_SIZE__)
-#define TPU_PRAGMA(text) _Pragma(#text)
+#if defined(__GNUC__) && defined(__OPTIMIZE__)
 #define TPU_INLINE static inline __attribute__((always_inline))
-#define TPU_UNROLL(times) TPU_PRAGMA(GCC unroll times)
 #else
 #define TPU_INLINE static inline
+#endif
+
+#if defined(__OPTIMIZE__) && !defined(__OPTIMIZE_SIZE__) && (__GNUC__ >= 8 || __clang_major__ >= 13)
+#define TPU_PRAGMA(text) _Pragma(#text)
+#define TPU_UNROLL(times) TPU_PRAGMA(GCC unroll times)
+#else
 #define TPU_UNROLL(times)
 #endif
 
