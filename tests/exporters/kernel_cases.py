@@ -34,6 +34,13 @@ def windows(seed, count=8):
     return maker.finish(outputs)
 
 
+def linears():
+    """One pixel, with depths below a step and above a stage."""
+    maker = GraphMaker()
+    sizes = ((8, 32, DType.I8), (3, 3, DType.I4), (640, 70, DType.I8), (333, 5, DType.I4))
+    return maker.finish([maker.conv(maker.input((1, a)), b, weight=weight, relu=True) for a, b, weight in sizes])
+
+
 def long_sums():
     """Sums that pass 32 bits, with every weight and input at the end of its range."""
     maker, outputs = GraphMaker(), []

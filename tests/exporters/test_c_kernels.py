@@ -15,6 +15,7 @@ M4, MCU = Target.preset("cortex-m4"), Target.preset("mcu")
 needs_qemu = pytest.mark.skipif(not cortex_m.INSTALLED, reason="gcc-arm-none-eabi or qemu-system-arm is not installed")
 TUNED = {
     "windows": lambda: kernel_cases.windows(0, 12),
+    "linears": kernel_cases.linears,
     "long sums": kernel_cases.long_sums,
     "roundings": kernel_cases.roundings,
     "random": lambda: graphs.random_graph(7, length=12),
@@ -43,6 +44,7 @@ def test_the_plain_path_and_other_levels(tmp_path, core, level):
     "make",
     [
         lambda: (kernel_cases.windows(0, 60), None),
+        lambda: (kernel_cases.linears(), None),
         lambda: (kernel_cases.long_sums(), None),
         lambda: (kernel_cases.roundings(), None),
         lambda: (kernel_cases.tflite_ops(), None),

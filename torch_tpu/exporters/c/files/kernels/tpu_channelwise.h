@@ -143,7 +143,8 @@ TPU_INLINE int32_t tpu_max_lanes(const tpu_max_pool_layer *d, uint8_t *out, uint
             if (d->a.dtype == TPU_U8) most = vmaxq_u8(most, seen);
             else most = vreinterpretq_u8_s16(vmaxq_s16(vreinterpretq_s16_u8(most), vreinterpretq_s16_u8(seen)));
         }
-        vstrbq_p_u8(out + done, most, used);
+        if (bytes & 15) TPU_PARTLY(out, vstrbq_p_u8(out + done, most, used));
+        else vstrbq_u8(out + done, most);
     }
     done = d->channels;
 #elif TPU_DSP

@@ -34,21 +34,22 @@ TPU_INLINE int32_t tpu_piece(const tpu_conv_layer *d) {
 TPU_INLINE void tpu_fill(uint8_t *to, int32_t dtype, int32_t value, int32_t count) {
     const int32_t bytes = count * tpu_itemsize(dtype);
     const uint32_t pattern = dtype == TPU_U8 ? (uint32_t)value * 0x01010101 : (uint16_t)value * 0x00010001u;
-#if TPU_HELIUM
-    for (int32_t at = 0; at < bytes; at += 16)
-        vstrbq_p_u8(to + at, vreinterpretq_u8_u32(vdupq_n_u32(pattern)), vctp8q((uint32_t)(bytes - at)));
-#else
     int32_t at = 0;
-#if TPU_DSP
-    for (; at < (bytes & ~3); at += 4) tpu_store_bytes(to + at, tpu_opaque(pattern));
+#if TPU_HELIUM
+    for (; at < (bytes & ~15); at += 16) vstrbq_u8(to + at, vreinterpretq_u8_u32(vdupq_n_u32(pattern)));
+#endif
+#if TPU_HELIUM || TPU_DSP
+    for (; at < (bytes & ~3); at += 4) {
+        const uint32_t word = tpu_opaque(pattern);
+        TPU_BYTES(to + at, &word, 4);
+    }
 #endif
     for (; at < bytes; at += tpu_itemsize(dtype)) tpu_store(to + at, dtype, pattern);
-#endif
 }
 
-/* Of `length` inputs from place `k` in the window, brings those in the piece to `raw`. Padding comes from NULL. */
+/* Of `length` inputs from place `k` in the window, brings those in the piece to `raw`, or padding for them. */
 TPU_INLINE void tpu_fetch(const tpu_conv_layer *d, uint8_t *raw, int32_t start, int32_t count, int32_t k, int32_t length,
-                          const uint8_t *from) {
+                          int is_input, const uint8_t *from) {
     const int32_t size = tpu_itemsize(d->a.dtype);
     int32_t skipped = 0;
     if (tpu_piece(d) < tpu_depth(d)) {
@@ -56,7 +57,7 @@ TPU_INLINE void tpu_fetch(const tpu_conv_layer *d, uint8_t *raw, int32_t start, 
         length = tpu_min(length, start + count - k) - skipped;
         if (length <= 0) return;
     }
-    if (from) tpu_move(raw + (k + skipped - start) * size, from + skipped * size, length * size);
+    if (is_input) tpu_move(raw + (k + skipped - start) * size, from + skipped * size, length * size);
     else tpu_fill(raw + (k + skipped - start) * size, d->a.dtype, (int32_t)d->a.zero_point, length);
 }
 
@@ -64,17 +65,21 @@ TPU_INLINE void tpu_fetch_window(const tpu_conv_layer *d, uint8_t *raw, uintptr_
                                  int32_t count) {
     const tpu_window *w = &d->window;
     const int32_t taps = w->x.kernel, joined = taps == 1 || w->x.dilation * w->x.in_step == d->inputs * d->a.lane;
-    int32_t k = 0;
-    for (int32_t z = 0; z < w->z.kernel; z++)
-        for (int32_t y = 0; y < w->y.kernel; y++, k += taps * d->inputs) {
+    const int32_t line = taps * d->inputs, lines = w->z.kernel * w->y.kernel;
+    if (joined && tpu_reads(w, at, 0, 0, 0) && tpu_reads(w, at, w->z.kernel - 1, w->y.kernel - 1, taps - 1)) {
+        TPU_UNROLL(3) for (int32_t i = 0; i < lines; i++)
+            tpu_fetch(d, raw, start, count, i * line, line, 1, tpu_tap(w, corner, i / w->y.kernel, i % w->y.kernel, 0));
+        return;
+    }
+    for (int32_t z = 0, k = 0; z < w->z.kernel; z++)
+        for (int32_t y = 0; y < w->y.kernel; y++, k += line) {
             if (joined && tpu_reads(w, at, z, y, 0) && tpu_reads_axis(&w->x, at.x, taps - 1)) {
-                tpu_fetch(d, raw, start, count, k, taps * d->inputs, tpu_tap(w, corner, z, y, 0));
+                tpu_fetch(d, raw, start, count, k, line, 1, tpu_tap(w, corner, z, y, 0));
                 continue;
             }
-            for (int32_t x = 0; x < taps; x++) {
-                const uint8_t *from = tpu_reads(w, at, z, y, x) ? tpu_tap(w, corner, z, y, x) : NULL;
-                tpu_fetch(d, raw, start, count, k + x * d->inputs, d->inputs, from);
-            }
+            for (int32_t x = 0; x < taps; x++)
+                tpu_fetch(d, raw, start, count, k + x * d->inputs, d->inputs, tpu_reads(w, at, z, y, x),
+                          tpu_tap(w, corner, z, y, x));
         }
 }
 

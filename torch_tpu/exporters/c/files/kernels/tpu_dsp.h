@@ -43,12 +43,6 @@ TPU_INSTRUCTION uint32_t tpu_load_bytes(const uint8_t *at) {
 
 TPU_INSTRUCTION void tpu_store_bytes(uint8_t *at, uint32_t word) { __builtin_memcpy(at, &word, 4); }
 
-/* Hides where a word came from, so that a copying loop does not become a call. */
-TPU_INSTRUCTION uint32_t tpu_opaque(uint32_t word) {
-    __asm__("" : "+r"(word));
-    return word;
-}
-
 /* Two aligned words, which move in one instruction. */
 typedef uint64_t __attribute__((may_alias, aligned(4))) tpu_pair;
 

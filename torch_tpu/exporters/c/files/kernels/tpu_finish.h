@@ -105,9 +105,15 @@ TPU_INLINE int32x4_t tpu_load_lanes(const uint8_t *at, int32_t dtype, int32_t ra
 
 TPU_INLINE void tpu_store_lanes(uint8_t *at, int32_t dtype, int32x4_t values, int32_t ragged, mve_pred16_t used) {
     void *data = at;
-    if (dtype == TPU_I32) ragged ? vstrwq_p_s32(data, values, used) : vstrwq_s32(data, values);
-    else if (dtype == TPU_I16) ragged ? vstrhq_p_s32(data, values, used) : vstrhq_s32(data, values);
-    else ragged ? vstrbq_p_s32(data, values, used) : vstrbq_s32(data, values);
+    if (ragged) {
+        if (dtype == TPU_I32) TPU_PARTLY(at, vstrwq_p_s32(data, values, used));
+        else if (dtype == TPU_I16) TPU_PARTLY(at, vstrhq_p_s32(data, values, used));
+        else TPU_PARTLY(at, vstrbq_p_s32(data, values, used));
+    } else {
+        if (dtype == TPU_I32) vstrwq_s32(data, values);
+        else if (dtype == TPU_I16) vstrhq_s32(data, values);
+        else vstrbq_s32(data, values);
+    }
 }
 
 TPU_INLINE tpu_scalings tpu_scalings_of(const tpu_block *k, const uint8_t *section, int32_t lane, mve_pred16_t used) {

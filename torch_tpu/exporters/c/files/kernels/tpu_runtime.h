@@ -15,7 +15,7 @@
 #endif
 
 /* The three paths give the same bits. Define TPU_PLAIN to force the last. */
-#if !defined(TPU_PLAIN) && defined(__ARM_FEATURE_MVE)
+#if !defined(TPU_PLAIN) && defined(__ARM_FEATURE_MVE) && defined(__GNUC__)
 #define TPU_HELIUM 1
 #define TPU_DSP 0
 #include <arm_mve.h>
@@ -146,17 +146,35 @@ TPU_INLINE void tpu_put(const tpu_operand *y, uint8_t *data, int32_t row, int32_
     tpu_store(data + row * y->row + lane * y->lane, y->dtype, value);
 }
 
+#if TPU_HELIUM || TPU_DSP
+/* Hides where a word came from, so that a loop which stores it does not become a call. */
+TPU_INLINE uint32_t tpu_opaque(uint32_t word) {
+    __asm__("" : "+r"(word));
+    return word;
+}
+#endif
+
+#if TPU_HELIUM
+/* GCC 12 takes a predicated store to write the whole vector, and would drop earlier stores to the other lanes. */
+#define TPU_PARTLY(at, store) do { __asm__ volatile("" : : "r"(at) : "memory"); store; } while (0)
+#endif
+
 /* As memcpy, which small C libraries do a byte at a time. */
 TPU_INLINE void tpu_move(uint8_t *to, const uint8_t *from, int32_t bytes) {
 #if TPU_HELIUM
-    TPU_UNROLL(4) for (int32_t left = bytes >> 4; left > 0; left--, to += 16, from += 16) vstrbq_u8(to, vldrbq_u8(from));
-    if (bytes & 15) {
-        mve_pred16_t used = vctp8q((uint32_t)bytes & 15);
-        vstrbq_p_u8(to, vldrbq_z_u8(from, used), used);
+    if (bytes >= 16) {
+        TPU_UNROLL(4) for (int32_t at = 0; at < bytes - 16; at += 16) vstrbq_u8(to + at, vldrbq_u8(from + at));
+        vstrbq_u8(to + bytes - 16, vldrbq_u8(from + bytes - 16));
+        return;
     }
-#elif TPU_DSP
-    TPU_UNROLL(4) for (int32_t left = bytes >> 2; left > 0; left--, to += 4, from += 4)
-        tpu_store_bytes(to, tpu_opaque(tpu_load_bytes(from)));
+#endif
+#if TPU_HELIUM || TPU_DSP
+    TPU_UNROLL(4) for (int32_t left = bytes >> 2; left > 0; left--, to += 4, from += 4) {
+        uint32_t word;
+        TPU_BYTES(&word, from, 4);
+        word = tpu_opaque(word);
+        TPU_BYTES(to, &word, 4);
+    }
     if (bytes & 2) TPU_BYTES(to, from, 2);
     if (bytes & 1) to[bytes & 2] = from[bytes & 2];
 #else

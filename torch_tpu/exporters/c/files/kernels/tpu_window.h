@@ -57,6 +57,7 @@ TPU_INLINE uintptr_t tpu_corner_address(const tpu_window *w, const uint8_t *in, 
            (uintptr_t)at.x * (uintptr_t)w->x.in_step;
 }
 
+/* Only a tap that falls on the input may be read. */
 TPU_INLINE const uint8_t *tpu_tap(const tpu_window *w, uintptr_t corner, int32_t z, int32_t y, int32_t x) {
     tpu_corner reach = {z * w->z.dilation, y * w->y.dilation, x * w->x.dilation};
     return (const uint8_t *)tpu_corner_address(w, (const uint8_t *)corner, reach);
