@@ -97,7 +97,7 @@ def main():
     options = parser.parse_args()
     if options.random:
         return sweep(range(options.random))
-    print("| Network | Precision | Budget | Core | Exact | Instructions | ÷ CMSIS-NN | RAM | − plain | Flash | ÷ CMSIS-NN |")
+    print("| Network | Precision | Budget | Core | Exact | Instructions | ÷ peer | RAM | − plain | Flash | ÷ peer |")
     print("|---" * 11 + "|")
     for name in options.models:
         for precision in options.precisions:

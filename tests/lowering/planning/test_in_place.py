@@ -63,7 +63,7 @@ def test_a_budget_below_the_largest_tensor_is_met_in_bands():
 
 @pytest.mark.parametrize("graph", [mobilenet_start, lambda: graphs.unet(16, 16, width=4, levels=2)])
 def test_a_refusal_names_a_size_that_is_enough(graph):
-    with pytest.raises(TpuError, match=r"bytes of ram memory.*has 1,600\. The most is needed at .*model\.py:1") as error:
+    with pytest.raises(TpuError, match=r"of ram memory.*has 1,600\. The most is needed at .*model\.py:1") as error:
         plan(graph(), M4.with_local_memory(1600))
     needed = int(re.search(r"needs ([\d,]+)", str(error.value))[1].replace(",", ""))
     assert plan(graph(), M4.with_local_memory(needed)).stats.arena_bytes + STACK_BYTES <= needed

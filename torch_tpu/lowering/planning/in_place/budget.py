@@ -18,7 +18,7 @@ from torch_tpu.lowering.planning.tasks import Job
 ROOM = Room(DDR, MAX_MEMORY_BYTES, 8)  # no op is split, since its weights never enter RAM
 _GAPS = (0, 0.02, 0.05, 0.1, 0.2)  # shares of the arena to allow for gaps, until the buffers pack
 
-# Each layer that writes over its input starts a band lower than the last, so if buffers do not pack, thinner bands help.
+# Each layer that writes over its input starts a band lower, so where buffers do not pack, thinner bands help.
 _ATTEMPTS = [*((0, count) for count in BAND_COUNTS), *((gaps, BAND_COUNTS[-1]) for gaps in _GAPS[1:])]
 
 
