@@ -11,6 +11,7 @@ from tests.harness import Model
 from tests.integers import decibels, in_integers
 from torch_tpu.fx_passes.fuse_norms import fuse_norms
 from torch_tpu.fx_passes.fuse_softmax import fuse_softmax
+from torch_tpu.fx_passes.split_long_norms import split_long_norms
 
 WEIGHT, BIAS = torch.linspace(0.5, 2, 8), torch.linspace(-1, 1, 8)
 SHAPE = (8, 8, 8)  # so that a statistic broadcasts along the wrong axis too
@@ -117,3 +118,15 @@ def test_a_softmax_is_found(function):
 
 def test_a_sum_that_is_not_lined_up_makes_no_softmax():
     assert "softmax" not in fused(lambda x: (powers := x.exp()) / powers.sum(-1))
+
+
+@pytest.mark.parametrize("length", [2**18 + 4096, 2**18 + 3])
+def test_a_norm_too_long_for_local_memory(length, tmp_path):
+    def draw():
+        return ((torch.randn(1, 2, length) + 1) * torch.linspace(0, 2, length) * torch.tensor([[1], [0.02]]),)
+
+    for function in (F.instance_norm, partial(F.normalize, dim=2)):
+        assert calls(rewritten([fuse_norms, split_long_norms], function, *draw())).count("normalise") == 1
+    (actual,), (expected,), program = in_integers(Model(lambda m, x: F.instance_norm(x)), draw, samples=2)
+    assert min(map(decibels, actual[0], expected[0])) > 30
+    program.to_c(tmp_path / "c")

@@ -5,7 +5,7 @@ import torch
 from torch.nn import functional as F
 
 from tests.harness import Model, kinds, on_device, without_dynamo
-from tests.integers import in_integers
+from tests.integers import decibels, in_integers
 from torch_tpu import TpuError
 
 
@@ -113,3 +113,9 @@ def test_rounding_what_no_integer_holds_is_refused_and_a_clamp_mends_it():
         in_integers(Model(lambda m, x: x.floor()), lambda: (x,))
     actual, expected, _ = in_integers(Model(lambda m, x: x.clamp(0, 99).floor()), lambda: (x,))
     torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
+
+def test_a_fraction_of_a_large_number_feeds_an_eight_bit_layer():
+    model = Model(lambda m, x: m.linear((x * 0.37).frac()), linear=torch.nn.Linear(8, 8))
+    (actual,), (expected,), _ = in_integers(model, lambda: (torch.rand(64, 8) * 3000,))
+    assert decibels(actual, expected) > 30

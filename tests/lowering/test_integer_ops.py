@@ -31,6 +31,7 @@ INDEXING = {
     "index_select": lambda x, i: (x.index_select(1, i[0]), x.index_select(-1, i[1]), TABLE.index_select(0, i[0, 0])),
     "gather": lambda x, i: (x.gather(0, i[..., None]), x[0].gather(1, i), TABLE[:, 0].gather(1, i)),
     "rows": lambda x, i: (x[:2].gather(1, i[..., None].expand(2, 3, 3)), x[:2].take_along_dim(i[..., None], 1)),
+    "writes": lambda x, i: (x.index_put((torch.arange(2), i[:, 0] - 4), x[:2, 0] * 2), x[0].scatter(1, i[:, :1], 9.0)),
     "one hot": lambda x, i: (F.one_hot(i, 4), x),
 }
 

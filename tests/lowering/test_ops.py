@@ -1,11 +1,13 @@
-"""Every op in every precision, against eager and the reference."""
+"""Every op in every precision, against eager and the reference, on samples that calibration never saw."""
 
 import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
 
-from tests.harness import Model, assert_near, calibrated, check, kinds, tpu, without_dynamo
+import torch_tpu
+from tests.harness import Model, assert_device_equals_reference, check, clones, kinds, tpu, without_dynamo
+from tests.lowering.rounding_bounds import assert_within_steps
 
 IMAGE = (2, 4, 7, 6)
 TOKENS = (2, 5, 8)
@@ -91,6 +93,7 @@ CASES = {
     "index": after_conv(lambda y: y[:, [5, 0, 0]]),
     "unfold": after_conv(lambda y: y.unfold(2, 3, 2).unfold(-2, 2, 2)),
     "im2col": after_conv(nn.Unfold((2, 3), (2, 1), (1, 0), (1, 2))),
+    "col2im": layer(lambda: nn.Fold((7, 8), (2, 3), (2, 1), (1, 0), (1, 2)), (2, 12, 21)),
     "scatter": after_conv(lambda y: y.slice_scatter(-y[:, :3], 1, 1, 7, 2).select_scatter(y[0] * 2, 0, -1)),
     "expand": after_conv(lambda y: y[:, :1].expand(3, 2, 4, 7, 6)),
     "channel shuffle": after_conv(nn.ChannelShuffle(2)),
@@ -147,14 +150,38 @@ CASES = {
 }
 
 
+def check_case(name, precision, compiler=without_dynamo, batch=None, wrap=lambda model, inputs: model):
+    """The sample that is checked is quieter than calibration's, so that its errors are rounding and not clipping."""
+    make, shapes = CASES[name]
+    model, integer = make(), precision not in ("f32", "bf16", "f16")
+    inputs, *seen = ([torch.randn(shape) * (1.25 if n else 1) for shape in shapes] for n in range(1 + 6 * integer))
+    compiled = compiler(wrap(model, tuple(inputs)), precision=precision, fallback="error")
+    if integer:
+        with torch_tpu.calibrate(compiled, method="minmax"):
+            for sample in seen:
+                compiled(*clones(sample))
+        inputs = [
+            x.clamp(-2, 2).clamp(*torch.stack(others).aminmax()) for x, *others in zip(inputs, *seen, strict=True)
+        ]
+    inputs = [x[:batch] for x in inputs] if batch else inputs
+    with torch.no_grad():
+        actual, program = compiled(*clones(inputs)), torch_tpu.export(compiled, *inputs)
+    assert_within_steps(actual, model, inputs, seen, program, precision)
+    if integer:
+        assert not [op.name for op in program.ops if op.inputs[0].dtype.is_float and not op.copies]
+        assert_device_equals_reference(program, *inputs)
+
+
 @pytest.mark.parametrize("precision", ["f32", "int8", "int16", "bf16", "f16"])
 @pytest.mark.parametrize("name", CASES)
 def test_op_matches_eager(name, precision):
-    make, shapes = CASES[name]
-    compiler = tpu if precision == "int8" or name == "encoder" else without_dynamo  # that has a fast path to turn off
-    program = check(make(), *(torch.randn(shape) for shape in shapes), precision=precision, compiler=compiler)
-    if precision.startswith("int"):
-        assert not [op.name for op in program.ops if op.inputs[0].dtype.is_float and not op.copies]
+    dynamo = precision == "int8" or name == "encoder"  # that has a fast path to turn off
+    check_case(name, precision, tpu if dynamo else without_dynamo)
+
+
+@pytest.mark.parametrize("name", ["conv1d", "conv2d grouped", "conv2d depthwise", "transposed2d", "linear"])
+def test_four_bit_weights(name):
+    check_case(name, "w4a8")
 
 
 @pytest.mark.parametrize("precision", ["f32", "int8", "int16", "bf16", "f16"])
@@ -177,9 +204,9 @@ def test_embedding(precision):
     ],
 )
 def test_an_exported_and_decomposed_op_stays_on_the_device(name):
-    make, shapes = CASES[name]
-    inputs = tuple(torch.randn(shape) for shape in shapes)
-    check(torch.export.export(make(), inputs).run_decompositions().module(), *inputs)
+    check_case(
+        name, "int8", tpu, wrap=lambda model, inputs: torch.export.export(model, inputs).run_decompositions().module()
+    )
 
 
 @pytest.mark.parametrize(
@@ -192,7 +219,4 @@ def test_an_exported_and_decomposed_op_stays_on_the_device(name):
 )
 def test_a_calibration_serves_a_batch_of_one(name):
     """An axis of size 1 changes what broadcasts and fuses, and must not change what calibration is asked for."""
-    make, shapes = CASES[name]
-    model, inputs = make(), [torch.randn(shape) for shape in shapes]
-    compiled, single = calibrated(model, *inputs, compiler=without_dynamo), [x[:1] for x in inputs]
-    assert_near(compiled(*single), model(*single), 0.1)
+    check_case(name, "int8", batch=1)

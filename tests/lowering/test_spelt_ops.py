@@ -26,6 +26,17 @@ CASES = {
     "computed transposed": (lambda x, w: F.conv_transpose2d(x, w, None, 2, (3, 0), 1, 2), (2, 4, 5, 5), (4, 3, 3, 2)),
     "computed bias": (lambda x, b: F.conv1d(x, HANN.view(4, 2, 3), b.mean(1)), (2, 2, 20), (4, 99)),
     "topk": (lambda x: ((2 * x).topk(5, 1).values, (x + 1).sort().values), (4, 30, 9)),
+    "transformer": (
+        lambda x, theta: F.grid_sample(
+            x.cumsum(2), F.affine_grid(theta.tanh() / 2, (16, 1, 5, 6), True), "bilinear", "border", True
+        ),
+        (16, 1, 9, 4),
+        (16, 2, 3),
+    ),
+    "curves": (lambda x: ((y := x.tanh()).sinh(), y.cosh(), (y / 2).atanh(), x.sigmoid().logit(0.1)), (999,)),
+    "logsumexp": (lambda x: x.logsumexp((0, 2)), (3, 99, 4)),
+    "odds and ends": (lambda x: (*(2 * x).aminmax(dim=1), (y := x.tanh()).addcdiv(y, y + 2).rot90(3)), (99, 4)),
+    "polar": (lambda x, y: (torch.polar(x, y) / 3).real, (999,), (999,)),
     "rfft": (lambda x: (fft.rfft(x).abs(), fft.rfft(x, 20, 0, "ortho").imag), (15, 16)),
     "fft": (lambda x: (torch.view_as_real(fft.fft(x)), fft.fft2(x).real, fft.ifft(x)[:, 1:].abs()), (12, 9)),
     "filter": (lambda x: (fft.irfft(fft.rfft(x) * FILTER), fft.irfft2(fft.rfft2(x) * 2 - 1j, (8, 15))), (8, 16)),

@@ -18,6 +18,7 @@ from torch_tpu.fx_passes.keep_angles import keep_angles
 from torch_tpu.fx_passes.promote_integers import promote_integers
 from torch_tpu.fx_passes.resolve_writes import resolve_writes
 from torch_tpu.fx_passes.split_complex import split_complex
+from torch_tpu.fx_passes.split_long_norms import split_long_norms
 
 
 def simplify(traced: fx.Graph, for_integers: bool) -> fx.Graph:
@@ -30,6 +31,7 @@ def simplify(traced: fx.Graph, for_integers: bool) -> fx.Graph:
         resolve_writes(part)
         find_linears(part)
         fuse_norms(part, for_integers)
+        split_long_norms(part)
         fuse_softmax(part)
         if for_integers:
             fuse_masks(part)

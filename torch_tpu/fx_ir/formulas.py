@@ -120,6 +120,11 @@ def _expm1(x: Expression) -> Expression:
     return select(x > 0.5, exp(x) - 1, half * 2 / (1 - half))
 
 
+def _logit(x: Expression, eps: float | None) -> Expression:
+    x = x if eps is None else clamp(x, eps, 1 - eps)
+    return log(x / (1 - x))
+
+
 def _scaled(x: Any, alpha: float) -> Any:
     return x if alpha == 1 else x * alpha
 
@@ -142,6 +147,10 @@ FORMULAS: dict[Any, Callable[..., Expression | None]] = {
     aten.log10: lambda x: log(x) / math.log(10),
     aten.exp2: lambda x: apply("pow", 2, x),
     aten.tan: lambda x: apply("sin", x) / apply("cos", x),
+    aten.sinh: lambda x: (_expm1(x) - _expm1(-x)) * 0.5,
+    aten.cosh: lambda x: (exp(x) + exp(-x)) * 0.5,
+    aten.atanh: lambda x: (_log1p(x) - _log1p(-x)) * 0.5,
+    aten.logit: _logit,
     aten.silu: lambda x: x * sigmoid(x),
     aten.gelu: _gelu,
     aten.mish: lambda x: x * tanh(softplus(x)),

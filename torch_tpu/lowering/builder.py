@@ -220,7 +220,9 @@ class Builder:
             return x
         order = _reshaped_order(x, shape)
         if order is None:
-            x, order = self.arrange(x, natural(x.rank)), natural(len(shape))
+            x = self.arrange(x, _order_for_reshape(x, shape))
+            order = natural(len(shape)) if x.order == natural(x.rank) else _reshaped_order(x, shape)
+            assert order is not None
         return Value(self._reshaped(x.tensor, physical(shape, order)), order, shape)
 
     def strided(self, x: Value, axis: int, start: int, step: int, count: int) -> Value:
@@ -283,6 +285,13 @@ class Builder:
             op, epilogue=replace(merged, clamp=clamp)
         )
         return x
+
+
+def _order_for_reshape(x: Value, shape: Shape) -> tuple[int, ...]:
+    """ATen's own order, unless only an image's channels are regrouped, as in a channel shuffle: those stay last."""
+    ends = 0, x.rank - 2, x.rank - 1
+    keeps_pixels = min(x.rank, len(shape)) > 3 and (x.shape[0], *x.shape[-2:]) == (shape[0], *shape[-2:])
+    return (*ends, *range(1, x.rank - 2)) if keeps_pixels and x.order[-1] not in ends else natural(x.rank)
 
 
 def _reshaped_order(x: Value, shape: Shape) -> tuple[int, ...] | None:

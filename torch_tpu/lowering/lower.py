@@ -44,13 +44,8 @@ _TYPES = {
     torch.int32: _INDEX,
     torch.int64: _INDEX,
 }
-_COPYING = (
-    *MOVEMENT,
-    aten.index,
-    aten.gather,
-    aten.index_copy,
-    aten.index_put,
-)  # these need no calibration entry of their own
+# These need no calibration entry of their own.
+_COPYING = (*MOVEMENT, aten.index, aten.gather, aten.index_copy, aten.index_put, aten.scatter)
 _SPATIAL = ("convolution", "pool", "upsample")
 
 

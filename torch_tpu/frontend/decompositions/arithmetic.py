@@ -56,6 +56,11 @@ def _addcmul(t: Recorder, x: Tensor, a: Tensor, b: Tensor, value: float) -> Tens
     return torch.add(x, a * b, alpha=value)
 
 
+@decomposes(aten.addcdiv.default)
+def _addcdiv(t: Recorder, x: Tensor, a: Tensor, b: Tensor, value: float) -> Tensor:
+    return torch.add(x, a / b, alpha=value)
+
+
 @decomposes(aten.lerp.Scalar, aten.lerp.Tensor)
 def _lerp(t: Recorder, start: Tensor, end: Tensor, weight: Any) -> Tensor:
     return start + (end - start) * weight

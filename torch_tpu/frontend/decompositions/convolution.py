@@ -1,4 +1,4 @@
-"""Convolutions whose kernel or bias is an activation, as in trackers and in networks that generate their weights."""
+"""Convolutions whose kernel or bias is an activation, as in trackers, and an op that is a convolution in disguise."""
 
 import math
 from collections.abc import Sequence
@@ -61,3 +61,17 @@ def _spread(x: Tensor, weight: Tensor, *geometry: Sequence[int]) -> Tensor:
 
 def _turned(weight: Tensor, groups: int) -> Tensor:
     return weight.unflatten(0, (groups, -1)).transpose(1, 2).flatten(0, 1).flip(list(range(2, weight.ndim)))
+
+
+@decomposes(aten.col2im.default)
+def _col2im(t: Recorder, x: Tensor, size: Sequence[int], kernel: Sequence[int], *geometry: Sequence[int]) -> Any:
+    """`nn.Fold`."""
+    if t.is_constant(x) or not x.is_floating_point() or not x.numel():
+        return NotImplemented
+    dilation, padding, stride = geometry
+    spans = (n + 2 * pad - (k - 1) * gap - 1 for n, k, gap, pad in zip(size, kernel, dilation, padding, strict=True))
+    steps, extra = zip(*map(divmod, spans, stride), strict=True)
+    taps, blocks = math.prod(kernel), x.unflatten(-1, [count + 1 for count in steps])
+    channels = x.shape[-2] // taps
+    places = torch.eye(taps).to(x).view(taps, 1, *kernel).repeat(channels, 1, 1, 1)
+    return functional.conv_transpose2d(blocks, places, None, stride, padding, extra, channels, dilation)

@@ -161,3 +161,17 @@ def _add(t: Recorder, a: Tensor, b: Tensor, alpha: float) -> Tensor:
 def _sub(t: Recorder, a: Any, b: Any, alpha: Any) -> Any:
     """Complex numbers too, where they stay inside the model."""
     return _add(t, a, b, -alpha)
+
+
+@decomposes(aten.div.Tensor)
+def _div(t: Recorder, a: Any, b: Any) -> Any:
+    """Complex numbers too, where they stay inside the model."""
+    if not isinstance(a, Tensor) or not a.is_complex() or torch.as_tensor(b).is_complex():
+        return NotImplemented
+    return _mul(t, a, 1 / b)
+
+
+@decomposes(aten.polar.default)
+def _polar(t: Recorder, size: Tensor, angle: Tensor) -> Any:
+    """Complex numbers too, where they stay inside the model."""
+    return NotImplemented if t.is_constant(size, angle) else torch.complex(size * angle.cos(), size * angle.sin())

@@ -77,6 +77,13 @@ def _flip(t: Recorder, x: Tensor, dims: Sequence[int]) -> Tensor:
     return x.clone()
 
 
+@decomposes(aten.rot90.default)
+def _rot90(t: Recorder, x: Tensor, turns: int, dims: Sequence[int]) -> Tensor:
+    first, second = dims
+    x = x.flip([[], [second], [first, second], [first]][turns % 4])
+    return x.transpose(first, second) if turns % 2 else x
+
+
 @decomposes(aten.roll.default)
 def _roll(t: Recorder, x: Tensor, shifts: Sequence[int], dims: Sequence[int]) -> Tensor:
     if not dims:

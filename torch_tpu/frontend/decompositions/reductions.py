@@ -1,6 +1,7 @@
 """Extremes, moments and vector norms."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -57,3 +58,24 @@ def _vector_norm(t: Recorder, x: Tensor, order: float, dim: Any, keepdim: bool, 
     if order == math.inf:
         return x.abs().amax(() if dim is None else dim, keepdim)
     return x.abs().sum(dim, keepdim) if order == 1 else x.pow(2).sum(dim, keepdim).sqrt()
+
+
+@decomposes(aten.aminmax.default)
+def _aminmax(t: Recorder, x: Tensor, dim: int | None, keepdim: bool) -> Any:
+    return x.amin(() if dim is None else dim, keepdim), x.amax(() if dim is None else dim, keepdim)
+
+
+@decomposes(aten.count_nonzero.default, aten.count_nonzero.dim_IntList)
+def _count_nonzero(t: Recorder, x: Tensor, dim: Any) -> Tensor:
+    return (x != 0).sum(dim)
+
+
+@decomposes(aten.logsumexp.default)
+def _logsumexp(t: Recorder, x: Tensor, dim: Sequence[int], keepdim: bool) -> Any:
+    if t.is_constant(x) or not x.is_floating_point() or not x.numel():
+        return NotImplemented
+    with t.scope("logsumexp"):
+        limits = torch.finfo(x.dtype)
+        most = x.amax(dim, keepdim=True).clamp(limits.min, limits.max)  # so that a row of −inf gives no NaN
+        total = (x - most).exp().sum(dim, keepdim).log()
+        return total + most.view(total.shape)

@@ -1,6 +1,7 @@
 """`grid_sample`: each output reads its neighbours at integer positions, and weighs them in one small product."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -40,6 +41,16 @@ def _grid_sample(t: Recorder, x: Tensor, grid: Tensor, mode: int, padding: int, 
         near = functional.embedding(rows, image.reshape(math.prod(image.shape[:-1]), channels))
         y = near if weights is None else weights[..., None, :] @ near
         return y.reshape(*grid.shape[:-1], channels).movedim(-1, 1).contiguous()
+
+
+@decomposes(aten.affine_grid_generator.default)
+def _affine_grid(t: Recorder, theta: Tensor, size: Sequence[int], corners: bool) -> Any:
+    """`affine_grid`."""
+    if t.is_constant(theta):
+        return NotImplemented
+    identity = torch.eye(*theta.shape[1:]).to(theta)[None]
+    points = functional.pad(aten.affine_grid_generator(identity, [1, *size[1:]], corners), (0, 1), value=1.0)
+    return functional.linear(theta, points.flatten(0, -2)).mT.reshape(len(theta), *points.shape[1:-1], -1).contiguous()
 
 
 def _in_pixels(grid: Tensor, size: int, outside: str, corners: bool) -> Tensor:

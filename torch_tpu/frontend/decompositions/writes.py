@@ -78,6 +78,8 @@ def _index_fill(t: Recorder, x: Tensor, dim: int, index: Tensor, value: Any) -> 
 @decomposes(aten.scatter.src, aten.scatter.value)
 def _scatter(t: Recorder, x: Tensor, dim: int, index: Tensor, values: Any) -> Any:
     """At constant places."""
+    if not isinstance(values, Tensor) and not t.is_constant(index):
+        return x.scatter(dim, index, x.new_full(index.shape, values))
 
     def write(old: Tensor, new: Tensor) -> Tensor:
         return old.scatter(dim, index, new if new.ndim else new.expand(index.shape))

@@ -111,14 +111,13 @@ def _take(b: Builder, x: Tensor, indices: Mapping[int, Tensor]) -> Value:
     axes = sorted((axis for axis in held if axis in indices), key=lambda axis: _stays(indices[axis], x.shape[axis]))
     rest = [axis for axis in range(len(x.shape)) if axis not in indices]
     sizes, row = [x.shape[axis] for axis in axes], [x.shape[axis] for axis in rest]
-    shape = np.broadcast_shapes(*(each.shape for each in indices.values()))
-    flat = _flattened(b, [indices[axis] for axis in axes], sizes)
+    flat = flattened(b, [indices[axis] for axis in axes], sizes)
     table_shape = (math.prod(sizes), math.prod(row))
     if isinstance(x, Known):
         table: Tensor = Known(*(a if a is None else a.transpose(*axes, *rest).reshape(table_shape) for a in x))
     else:
         table = b.reshape(b.permute(x, (*axes, *rest)), table_shape)
-    return b.reshape(embedding(b, table, indices=expand(b, flat, size=shape)), (*shape, *row))
+    return b.reshape(embedding(b, table, indices=flat), (*flat.shape, *row))
 
 
 def _stays(index: Tensor, size: int) -> bool:
@@ -126,20 +125,18 @@ def _stays(index: Tensor, size: int) -> bool:
     return low >= 0 and high < size
 
 
-def _flattened(b: Builder, indices: Sequence[Tensor], sizes: Sequence[int]) -> Value:
+def flattened(b: Builder, indices: Sequence[Tensor], sizes: Sequence[int]) -> Value:
+    """One position in axes of these sizes. If any index is outside its axis, so is the position outside them all."""
     strides = [math.prod(sizes[number + 1 :]) for number in range(len(sizes))]
-    terms = list(zip(indices, strides, sizes, strict=True))
-    fixed = np.asarray(sum(each.data * stride for each, stride, _ in terms if isinstance(each, Known)))
-    computed = [term for term in terms if isinstance(term[0], Value)]
-    if not computed:
-        return b.value(Known(fixed))
-    (first, factor, _), *later = computed
-    for each, stride, size in later:
-        total = integers.weighted(b, (first, factor), (each, stride))
+    terms = list(zip(indices, strides, strict=True))
+    fixed = np.asarray(sum(each.data * stride for each, stride in terms if isinstance(each, Known)))
+    terms = [term for term in terms if isinstance(term[0], Value)]
+    (flat, factor), *later = [*terms, *[(Known(fixed), 1)] * bool(fixed.any() or not terms)]
+    for term in later:
+        flat, factor = integers.weighted(b, (flat, factor), term), 1
+    flat = b.value(flat) if factor == 1 else integers.weighted(b, (flat, factor))
+    for each, size in zip(indices[1:], sizes[1:], strict=True):
         if not _stays(each, size):
             inside = integers.compare(b, "eq", each, integers.weighted(b, (each, 1), within=(0, size - 1)))
-            total = integers.choose(b, inside, total, -math.prod(sizes))
-        first, factor = total, 1
-    if fixed.any():
-        return integers.weighted(b, (first, factor), (Known(fixed), 1))
-    return b.value(first) if factor == 1 else integers.weighted(b, (first, factor))
+            flat = integers.choose(b, inside, flat, -1)
+    return expand(b, flat, size=np.broadcast_shapes(*(each.shape for each in indices)))
