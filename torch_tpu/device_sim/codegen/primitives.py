@@ -1,6 +1,6 @@
 """The few vector operations in which the CPU paths differ."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import llvmlite.binding as llvm
 from llvmlite import ir
@@ -141,6 +141,26 @@ def permuted_words(k: Builder, table: Sequence[Value], indices: Value) -> Value:
     half = len(table) // 2
     low, high = (permuted_words(k, part, indices) for part in (table[:half], table[half:]))
     return (indices & half * indices.type.count).equals(0).select(low, high)
+
+
+def shuffled_bytes(k: Builder, table: Value) -> Callable[[Value], Value]:
+    """On a 256-bit path, a function that looks up a register of bytes in the 256 bytes at the address `table`.
+
+    A shuffle picks from 16 entries, or gives zero for a negative index. An index that is lowered by 16 for each row of
+    its half of the table so meets every row up to its own, and each row holds what it changes of the one before.
+    """
+    rows = [k.load(table + start, vector(I8, 16)).pick([*range(16)] * 2) for start in range(0, 256, 16)]
+    changes = [row ^ rows[index - 1] if index % 8 else row for index, row in enumerate(rows)]
+
+    def look_up(indices: Value) -> Value:
+        result = indices.like(0)
+        for half, lowered in ((changes[:8], indices), (changes[8:], indices ^ -128)):
+            for change in half:
+                result ^= k.call("llvm.x86.avx2.pshuf.b", result.type, change, lowered)
+                lowered = lowered.intrinsic("ssub.sat", 16)
+        return result
+
+    return look_up
 
 
 def halves(x: Value) -> tuple[Value, Value]:

@@ -10,7 +10,7 @@ from torch_tpu.device_sim.codegen.builder import WORD, Builder, Reader, Word
 from torch_tpu.device_sim.codegen.isa import Isa
 from torch_tpu.device_sim.codegen.jit import kernel
 from torch_tpu.device_sim.codegen.primitives import halves, multiply_low
-from torch_tpu.device_sim.codegen.values import F32, F64, I8, I32, I64, LANES, Value, vector
+from torch_tpu.device_sim.codegen.values import F32, F64, I8, I16, I32, I64, LANES, Value, vector
 from torch_tpu.device_sim.kernels.epilogue import Ending, Epilogue, Form, shifted_halves
 from torch_tpu.device_sim.kernels.formula import exp
 from torch_tpu.device_sim.kernels.launch import Call, Launch, Launcher, local
@@ -21,6 +21,7 @@ from torch_tpu.ir.ops import EXP2_BITS, EXP2_CUBIC, NORM_BITS, SOFTMAX_BITS, Nor
 from torch_tpu.ir.tensors import DType
 
 _BLOCK_ELEMENTS = 8192
+_LONGEST_SHORT_ROW = LANES * (2 ** (32 - SOFTMAX_BITS) - 1)  # each lane's sum of powers fits 32 bits
 _STATISTICS_BYTES = 4 * WORD  # for each row of a block, at the start of scratch
 
 
@@ -49,7 +50,8 @@ def _launcher(code: int, epilogue: Epilogue, words: Sequence[int]) -> Launcher:
 
 def softmax_launcher(op: Softmax, isa: Isa) -> Launcher:
     epilogue = Epilogue(op)
-    code = kernel(softmax, isa, op.inputs[0].dtype, len(op.inputs) > 1, epilogue.form, epilogue.per_channel)
+    masked, long = len(op.inputs) > 1, op.output.shape[-1] > _LONGEST_SHORT_ROW
+    code = kernel(softmax, isa, op.inputs[0].dtype, masked, long, epilogue.form, epilogue.per_channel)
     return _launcher(code, epilogue, Exponent(op.exp_multiplier, op.exp_rshift, op.exp_limit))
 
 
@@ -65,18 +67,18 @@ def _statistics(call: Call, block: Block, row: Value) -> Value:
 
 
 def _inside(k: Builder, spot: Spot) -> Value:
-    return k.lane_numbers(I32) < spot.lanes
+    return k.lane_numbers(I16) < spot.lanes
 
 
-def softmax(k: Builder, dtype: DType, masked: bool, form: Form, per_channel: bool) -> None:
+def softmax(k: Builder, dtype: DType, masked: bool, long: bool, form: Form, per_channel: bool) -> None:
     call = Call(k)
     ending, exponent, walk = (
         call.take(Ending),
         call.take(Exponent),
         Walk(k, call, [dtype.itemsize, *[None] * masked, form.output.itemsize]),
     )
-    element = form.term_type
-    least = -math.inf if form.real else -(2**20)
+    element, read = form.term_type, F32 if form.real else I16
+    least, summed = (-math.inf, F64) if form.real else (-(2**15), I64 if long else I32)
 
     def kept(spot: Spot) -> Value:
         return _inside(k, spot) & spot.raw(1, I8).differs(0) if masked else _inside(k, spot)
@@ -95,27 +97,34 @@ def softmax(k: Builder, dtype: DType, masked: bool, form: Form, per_channel: boo
 
     for block in walk.blocks():
         for row in walk.rows(block):
-            peaks, totals = k.variable(least, vector(element)), k.variable(0, vector(F64 if form.real else I64))
+            peaks, totals = k.variable(least, vector(read)), k.variable(0, vector(summed))
             for spot in walk.along(block, row):
-                peaks.set(extreme(peaks, kept(spot).select(load(k, spot.address(0), dtype, element), least), "max"))
+                peaks.set(extreme(peaks, kept(spot).select(load(k, spot.address(0), dtype, read), least), "max"))
             peak = peaks.fold(lambda a, b: extreme(a, b, "max"))
             for spot in walk.along(block, row):
-                x = load(k, spot.address(0), dtype, element)
-                powers = kept(spot).select(exp(x - peak) if form.real else _integer_power(peak - x, exponent), 0)
+                x, keeps = load(k, spot.address(0), dtype, read), kept(spot)
+                powers = keeps.select(exp(x - peak), 0) if form.real else _integer_power(peak - x, keeps, exponent)
                 k.store(power_address(spot), powers)
-                totals.set(totals + powers.to(totals.element, unsigned=True))
-            total = totals.fold(operator.add)
+                totals.set(totals + powers.to(summed, unsigned=True))
+            total = totals.to(F64 if form.real else I64, unsigned=True).fold(operator.add)
             reciprocal = 1 / total if form.real else (1 << SOFTMAX_BITS + 30) // total.max(1)
             k.store(_statistics(call, block, row), reciprocal.to(element))
         walk.finish(block, form, per_channel, ending, terms)
 
 
-def _integer_power(below: Value, exponent: Exponent) -> Value:
-    scaled = below.clamp(0, exponent.limit) * exponent.multiplier >> exponent.rshift
-    whole, f = scaled >> EXP2_BITS, scaled & (1 << EXP2_BITS) - 1
+def _integer_power(below: Value, kept: Value, exponent: Exponent) -> Value:
+    """`below` has unsigned 16-bit lanes, and so has the cubic, of which a register then takes twice as many."""
+    limited = below.intrinsic("umin", exponent.limit).to(I32, unsigned=True)
+    scaled = (limited * exponent.multiplier).logical_shift(exponent.rshift)
+    f = (scaled.to(I16) << 16 - EXP2_BITS).to(I32, unsigned=True)
+
+    def times_f(factor: Value) -> Value:
+        return (f * factor.to(I32, unsigned=True)).logical_shift(16).to(I16)
+
     a, b, c = EXP2_CUBIC
-    fraction = (1 << EXP2_BITS) - (f * (a - (f * (b - (f * c >> EXP2_BITS)) >> EXP2_BITS)) >> EXP2_BITS)
-    return fraction << SOFTMAX_BITS - EXP2_BITS >> whole.min(31)
+    fraction = kept.select((1 << EXP2_BITS) - times_f(a - times_f(b - times_f(below.like(c)))), 0)
+    power = fraction.to(I32, unsigned=True) << SOFTMAX_BITS - EXP2_BITS
+    return power.logical_shift(scaled.logical_shift(EXP2_BITS).min(31))
 
 
 def norm(k: Builder, dtype: DType, shifts: bool, form: Form, per_channel: bool) -> None:
