@@ -10,6 +10,7 @@ from torch_tpu.ir.executable import Executable
 from torch_tpu.ir.formats.command_words import views_of
 from torch_tpu.ir.graph import Scan
 from torch_tpu.ir.packing import ParameterLayout, parameter_layout
+from torch_tpu.ir.reach import Reach
 from torch_tpu.ir.target import MAX_MEMORY_BYTES
 from torch_tpu.ir.tensors import MAX_RANK, Shape, Span, Tensor
 
@@ -93,7 +94,7 @@ class CommandRules:
     def __init__(self, executable: Executable) -> None:
         self._executable = executable
         self._local = len(executable.target.memories) - 1
-        self._facts: dict[int, tuple[ParameterLayout, list[tuple[ops.Reach, ...]]]] = {}
+        self._facts: dict[int, tuple[ParameterLayout, list[tuple[Reach, ...]]]] = {}
         self._addresses = {constant.content: constant.offset for constant in executable.constants}
 
     def check(self, index: int, command: Command, rounds: int) -> Span:

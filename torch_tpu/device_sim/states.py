@@ -23,6 +23,7 @@ class StateStore:
         self._device, graph = device, device.executable.graph
         self._ports = {state.name: old for state, old, _ in graph.state_ports}
         self._accumulators = _accumulators(graph)
+        self._watched = self._accumulators  # those that have not yet saturated
         self._lock = threading.RLock()
         self._interrupted = True
         self.reset()

@@ -8,7 +8,7 @@ from torch_tpu.ir.ops import Scatter
 def _scatter(op: Scatter, base: Array, positions: Array, update: Array) -> Array:
     if positions.min() < 0 or positions.max() >= base.shape[op.axis]:
         raise op.index_error()
-    result, before = base.copy(), (slice(None),) * op.axis
-    for j, position in enumerate(positions):
-        result[*before, position] = update[*before, j]
+    result = base.copy()
+    for position, values in zip(positions, update.swapaxes(0, op.axis), strict=True):
+        result.swapaxes(0, op.axis)[position] = values
     return result

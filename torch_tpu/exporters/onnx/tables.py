@@ -40,9 +40,9 @@ def _by_octave(b: Builder, op: ops.Lookup, x: str) -> str:
         return b.node("Div", b.node("Sub", dividend, _modulo(b, dividend, divisor)), divisor)
 
     negative = b.node("Less", x, zero)
-    size = b.node("Unsqueeze", b.node("Where", negative, b.node("Sub", np.int64(-1), x), x), np.int64([-1]))
+    size = b.node("Unsqueeze", b.node("Where", negative, b.node("Sub", np.int64(-1), x), x), np.array([-1], np.int64))
     passed = b.cast(b.node("GreaterOrEqual", size, 1 << np.arange(bits + 1, 32)), np.int64)
-    shift = b.node("ReduceSum", passed, np.int64([-1]), keepdims=0)
+    shift = b.node("ReduceSum", passed, np.array([-1], np.int64), keepdims=0)
     step = b.node("Gather", 1 << np.arange(32), shift)
     octaves = b.node("Mul", shift, b.node("Where", negative, np.int64(-1 << bits), np.int64(1 << bits)))
     first = np.int64(ops.log_entry(op.inputs[0].type.qmin, bits))

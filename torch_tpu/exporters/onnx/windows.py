@@ -93,9 +93,9 @@ def _wide_pool(b: Builder, op: ops.Pool) -> None:
     geometry = zip(op.kernel, op.stride, op.dilation, op.padding, strict=True)
     for axis, (size, stride, gap, before) in enumerate(geometry, len(order) - 1 - len(op.kernel)):
         taps = np.arange(op.output.shape[axis])[:, None] * stride + np.arange(size) * gap - before
-        padded = b.node("Pad", values, np.int64([0, 1]), padding, np.int64([axis]))
+        padded = b.node("Pad", values, np.array([0, 1], np.int64), padding, np.array([axis], np.int64))
         windows = b.node("Gather", padded, np.where((taps < 0) | (taps >= x.shape[axis]), -1, taps), axis=axis)
-        values = b.node(f"Reduce{op.mode.title()}", windows, np.int64([axis + 1]), keepdims=0)
+        values = b.node(f"Reduce{op.mode.title()}", windows, np.array([axis + 1], np.int64), keepdims=0)
     if op.mode == "sum":
         b.finish(op, [b.cast(values, precision(op))], [1], order, precision(op))
     else:

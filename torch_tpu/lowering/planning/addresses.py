@@ -52,7 +52,8 @@ def assign_addresses(job: Job, listing: Listing, given: dict[Buffer, int], targe
     for slot, start in listing.slots.items():  # a group's slots are all apart, or its engines could not overlap
         if slot in lives:
             lives[slot][0] = start
-    addresses, overflow, lower_bound = {job.image: 0, **given}, [], 0
+    addresses, lower_bound = {job.image: 0, **given}, 0
+    overflow: list[tuple[Buffer, int]] = []
     needed_from = _prefetch_starts(listing, clock)
     for memory in range(len(target.memories)):
         buffers = [buffer for buffer in lives if listing.memory(buffer) == memory and buffer not in given]

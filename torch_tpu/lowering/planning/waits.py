@@ -1,6 +1,7 @@
 """Orders the actions for the engines, and makes them commands with the fewest waits that keep them safe."""
 
 import bisect
+from collections.abc import Callable
 from typing import NamedTuple
 
 from torch_tpu.ir import cost
@@ -11,7 +12,11 @@ from torch_tpu.lowering.planning.emission import Action, Kind, Listing
 from torch_tpu.lowering.planning.regions import Buffer, Region
 
 MOST_SINKING = 16  # stores that are held back at once
-_TRANSFERS = {Kind.PICK: GatherRows, Kind.PUT: ScatterRows}
+_TRANSFERS: dict[Kind, Callable[..., Command]] = {
+    **dict.fromkeys((Kind.LOAD, Kind.STORE, Kind.COPY), Dma),
+    Kind.PICK: GatherRows,
+    Kind.PUT: ScatterRows,
+}
 
 
 class Encoded(NamedTuple):
@@ -124,7 +129,7 @@ def encode(
             parameters = views[count].offset if len(views) > count + 1 else 0
             command = Compute(op, detail, tuple(views[:count]), views[-1], parameters, waits)
         else:
-            command = _TRANSFERS.get(kind, Dma)(*views, op, waits)
+            command = _TRANSFERS[kind](*views, op, waits)
             traffic += cost.ddr_bytes(command) * rounds
         commands.append(command)
         start = max([free[engine], *(finish[wait] for wait in waits)])

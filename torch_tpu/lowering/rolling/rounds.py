@@ -65,7 +65,7 @@ def same_values(a: Any, b: Any) -> bool:
 
 def _statement(op: ops.Op, notes: Notes) -> Hashable:
     layer, shapes = notes.layers[op.output], tuple((x.shape, x.type) for x in (*op.inputs, *op.outputs))
-    return type(op), re.sub(r"#\d+", "", layer.key), layer.site, shapes, op.output in notes.exact
+    return op.kind, re.sub(r"#\d+", "", layer.key), layer.site, shapes, op.output in notes.exact
 
 
 def _run_end(graph_ops: Sequence[ops.Op], marks: Sequence[Hashable], start: int, period: int) -> int:

@@ -166,7 +166,7 @@ class _Loop:
     def _sequence(self, column: Column, sliced: _Sliced | None) -> Tensor:
         b, shape = self.b, (len(column), *column[0].shape)
         if sliced is None:
-            return b.tensor(shape, F32, np.stack([x.data for x in self._in_order(column)]), "constant")  # type: ignore[type-var]
+            return b.tensor(shape, F32, np.array([x.data for x in self._in_order(column)]), "constant")
         first, axis, width = sliced.first, sliced.axis, sliced.first.output.shape[sliced.axis]
         step = abs(sliced.pace) if width == 1 else first.steps[axis]
         every = replace(first, steps=_with(first.steps, axis, step))
