@@ -9,7 +9,7 @@ one has been read.
 """
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from torch_tpu.ir import ops
@@ -17,6 +17,7 @@ from torch_tpu.ir.commands import DDR
 from torch_tpu.ir.executable import Constant
 from torch_tpu.ir.graph import Graph, Port, Scan
 from torch_tpu.ir.tensors import Tensor
+from torch_tpu.lowering.planning.overwriting import carried_in_place, scatters_in_place, with_updates
 from torch_tpu.lowering.planning.regions import ANYWHERE, Buffer, Region, Room, dense, own_buffer
 from torch_tpu.lowering.planning.rewrites.attention import cut_to_filled
 from torch_tpu.lowering.planning.rewrites.ordering import chain_order
@@ -33,8 +34,6 @@ from torch_tpu.lowering.planning.tasks import (
     Put,
     Task,
     Work,
-    loops_of,
-    regions_of,
 )
 
 DDR_ALIGNMENT = 64
@@ -93,27 +92,15 @@ class _Builder:
         return [*self.bodies[op], op] if isinstance(op, Scan) else [op]
 
     def _update_states(self, states: list[Region]) -> None:
-        """Each as early as it can be, but after all that can fail, so that a failed run leaves it as it was."""
-        if not states:
-            return
         news = self._apart_from(states, self.updates, [update.inputs[0] for update in self.updates])
-        loops = loops_of(self.tasks)
-        touched = {home.buffer: at for at, task in enumerate(self.tasks) for home in regions_of(task, self.homes)}
-        written = {home.buffer: at for at, task in enumerate(self.tasks) for home in regions_of(task, self.homes)[-1:]}
-        fallible = max((at for at, task in enumerate(self.tasks) if isinstance(task, Pick | Put)), default=-1)
-        timed: list[tuple[int, Task]] = list(enumerate(self.tasks))
-        for update, new, state in zip(self.updates, news, states, strict=True):
-            after = max(touched.get(state.buffer, -1), written.get(new.buffer, -1), fallible)
-            after = next((end for start, end in loops if start <= after <= end), after)
-            if not _same_place(new, state):
-                timed.append((after, Copy(self.index[update], new, state)))
-        self.tasks = [task for _, task in sorted(timed, key=lambda pair: pair[0])]
+        copies = map(Copy, map(self.index.__getitem__, self.updates), news, states)
+        self.tasks = with_updates(self.tasks, self.homes, [c for c in copies if not c.source.is_same(c.target)])
 
     def _apart_from(self, states: list[Region], movers: Sequence[ops.Op], news: list[Tensor]) -> list[Region]:
         """Where the states' new values are. One that is a view of an old value is saved first."""
         buffers, homes = {state.buffer for state in states}, [self.homes[new] for new in news]
         return [
-            self._dense_copy(op, new, ANYWHERE) if home.buffer in buffers and not _same_place(home, state) else home
+            self._dense_copy(op, new, ANYWHERE) if home.buffer in buffers and not home.is_same(state) else home
             for op, new, home, state in zip(movers, news, homes, states, strict=True)
         ]
 
@@ -137,7 +124,7 @@ class _Builder:
         """`private` are the inputs whose bytes may be overwritten."""
         ordered = chain_order(graph_ops)
         self._place_backwards(ordered, outputs)
-        in_place = _scatters_in_place(ordered, private, outputs)
+        in_place = scatters_in_place(ordered, private, outputs)
         for op in ordered:
             if isinstance(op, Scan):
                 self._scan(op)
@@ -223,7 +210,7 @@ class _Builder:
             self.homes[port.tensor] = _stepping(self.homes[x], op.reverse)
         if self.room.local != DDR:
             self._pin_weights(op)
-            for old, new in _carried_in_place(chain_order(self.bodies[op]), op):
+            for old, new in carried_in_place(chain_order(self.bodies[op]), op):
                 self.homes.setdefault(new, self.homes[old])
         self.tasks.append(Loop(self.index[op], op.steps))
         self._flatten(self.bodies[op], body.inputs[:count], body.outputs)
@@ -270,46 +257,13 @@ class _Builder:
         return target
 
     def _copy(self, op: ops.Op, source: Region, target: Region) -> None:
-        if not _same_place(source, target):
+        if not source.is_same(target):
             self.tasks.append(Copy(self.index[op], source, target))
-
-
-def _same_place(a: Region, b: Region) -> bool:
-    axes = zip(a.shape, a.strides, b.strides, strict=True)
-    return a[:2] == b[:2] and a.step == b.step and all(n == 1 or s == t for n, s, t in axes)
 
 
 def _update(new: Port) -> ops.Op:
     """The op that the commands serve which store a state."""
     return ops.Reshape(name=new.name, inputs=(new.tensor,), outputs=(replace(new.tensor, name=new.name, data=None),))
-
-
-def _scatters_in_place(ordered: list[ops.Op], private: Sequence[Port], outputs: Sequence[Port]) -> set[ops.Op]:
-    """Those whose base has bytes of its own that nothing reads later, directly or through a view."""
-    owners = {op.output for op in ordered if isinstance(op, ops.Scatter) or not isinstance(op, UNTILED)}
-    owners.update(port.tensor for port in private)
-    readers = Counter([*(x for op in ordered for x in op.inputs), *(port.tensor for port in outputs)])
-    for op in ordered:
-        if isinstance(op, ops.Reshape) and op.inputs[0] in owners and readers[op.inputs[0]] == 1:
-            owners.add(op.output)
-    owners.difference_update(port.tensor for port in outputs)
-    for op in ordered:
-        if isinstance(op, UNTILED):
-            owners.difference_update(op.inputs[isinstance(op, ops.Scatter) :])
-    last_readers = {x: op for op in ordered for x in op.inputs}
-    scatters = (op for op in ordered if isinstance(op, ops.Scatter))
-    return {op for op in scatters if op.inputs[0] in owners and last_readers[op.inputs[0]] is op}
-
-
-def _carried_in_place(ordered: list[ops.Op], scan: Scan) -> Iterator[tuple[Tensor, Tensor]]:
-    """The old and new value of each carry whose new one is computed after the last read of the old."""
-    made = {op.output: place for place, op in enumerate(ordered) if not isinstance(op, UNTILED)}
-    last_reads = {x: place for place, op in enumerate(ordered) for x in op.inputs}
-    viewed = {x for op in ordered if isinstance(op, UNTILED) for x in op.inputs}
-    viewed.update(port.tensor for port in scan.body.outputs)
-    for old, new in zip(scan.body.inputs[: scan.carries], scan.body.outputs, strict=False):
-        if old.tensor not in viewed and last_reads.get(old.tensor, -1) < made.get(new.tensor, -1):
-            yield old.tensor, new.tensor
 
 
 def _parts(op: ops.Concat, joined: Region) -> list[Region]:

@@ -1,28 +1,25 @@
 """Planning from top to bottom: homes, groups, the middle memory, actions, addresses, commands."""
 
-import bisect
 from operator import attrgetter
-from typing import NamedTuple
 
-from torch_tpu.ir import cost
 from torch_tpu.ir.commands import DDR
 from torch_tpu.ir.errors import TpuError, suggestion
-from torch_tpu.ir.executable import OBJECTIVES, Executable, LayerGroup, Placement, Stats
+from torch_tpu.ir.executable import OBJECTIVES, Executable
 from torch_tpu.ir.graph import Graph
 from torch_tpu.ir.target import Target
-from torch_tpu.lowering.planning.addresses import Addresses, assign_addresses, find_lives, packed_tightly
+from torch_tpu.lowering.planning.addresses import assign_addresses, packed_tightly
+from torch_tpu.lowering.planning.assembly import Draft, Fit, assemble
 from torch_tpu.lowering.planning.bufferise import build_job
-from torch_tpu.lowering.planning.emission import Action, Kind, Listing, emit
+from torch_tpu.lowering.planning.emission import emit
 from torch_tpu.lowering.planning.grouping import Search
 from torch_tpu.lowering.planning.in_place import budget
 from torch_tpu.lowering.planning.middle_memory import Middle
 from torch_tpu.lowering.planning.regions import Room
 from torch_tpu.lowering.planning.rewrites.splitting import TooSmall, fit_ops, layer
-from torch_tpu.lowering.planning.schedule import Group, Schedule
+from torch_tpu.lowering.planning.schedule import Schedule
 from torch_tpu.lowering.planning.streaming import with_streamed_weights
 from torch_tpu.lowering.planning.tasks import Job
 from torch_tpu.lowering.planning.timing import Clock
-from torch_tpu.lowering.planning.waits import Encoded, encode, sink_stores
 
 ATTEMPTS = 5  # at packing local memory, before no tensor stays there between groups
 MOST_GROWTH = 8  # in commands, which take flash and time, for the sake of RAM
@@ -31,28 +28,6 @@ STALLING = 1.12  # times the busiest engine's cycles: below this, streaming is n
 LEAST_SPEEDUP = 0.01  # for which streaming is worth its commands
 _MEASURES = {"cycles": attrgetter("cycles"), "traffic": attrgetter("ddr_bytes"), "memory": attrgetter("arena_bytes")}
 
-_Fit = tuple[Schedule, Listing, Addresses]
-
-
-class _Draft(NamedTuple):
-    """A fit, with its actions in their final order, and as commands."""
-
-    schedule: Schedule
-    listing: Listing
-    addresses: Addresses
-    actions: list[Action]
-    encoded: Encoded
-
-    @staticmethod
-    def of(job: Job, fit: _Fit, target: Target) -> "_Draft":
-        _, listing, addresses = fit
-        actions = sink_stores(listing, addresses.of)
-        return _Draft(*fit, actions, encode(actions, listing, addresses.of, job.ops, target))
-
-    def top(self, memory: int) -> int:
-        buffers = (buffer for buffer in self.addresses.lives if self.listing.memory(buffer) == memory)
-        return max((self.addresses.of[buffer] + buffer.nbytes for buffer in buffers), default=0)
-
 
 def plan(graph: Graph, target: Target, *, objective: str = "cycles", keep_all: bool = False) -> Executable:
     """The commands and memory plan for a verified graph. The same arguments always give the same plan."""
@@ -60,13 +35,13 @@ def plan(graph: Graph, target: Target, *, objective: str = "cycles", keep_all: b
         raise TpuError(f"{objective!r:.40} is no objective. {suggestion(objective, OBJECTIVES)}")
     if target.in_place:
         job = build_job(graph, budget.ROOM, keep_all)
-        draft = _Draft.of(job, budget.fit_in_place(job, target, objective), target)
-        return _plan(graph, job, draft, target, objective, keep_all)
+        draft = Draft.of(job, budget.fit_in_place(job, target, objective), target)
+        return assemble(graph, job, draft, target, objective, keep_all)
     job, ddr = _job(graph, target, keep_all), target.memories[DDR].size
 
     def searched(aim: str) -> Executable:
-        draft = _Draft.of(job, _fit(job, Search(job, target, aim), target), target)
-        return _plan(graph, job, _with_fewer_stalls(job, draft, target), target, objective, keep_all)
+        draft = Draft.of(job, _fit(job, Search(job, target, aim), target), target)
+        return assemble(graph, job, _with_fewer_stalls(job, draft, target), target, objective, keep_all)
 
     aims = dict.fromkeys([objective, "cycles"])  # the search is not exhaustive, so the default's plan may be the best
     plans = list(map(searched, aims))
@@ -85,17 +60,14 @@ def _in_least_ram(start: Executable) -> Executable:
         room = Room.of(smaller)
         try:
             job = build_job(graph, room, start.keep_all)
-            schedule, listing, addresses = _fit(
-                job, Search(job, smaller, "memory", arena_depth=room.local - 1), smaller
-            )
+            search = Search(job, smaller, "memory", arena_depth=room.local - 1)
+            schedule, listing, addresses = _fit(job, search, smaller)
         except (TooSmall, TpuError):
             return best
         fit = schedule, listing, packed_tightly(addresses, listing, room)
-        tried = _plan(graph, job, _Draft.of(job, fit, smaller), start.target, "memory", start.keep_all)
-        if (
-            tried.stats.commands > MOST_GROWTH * start.stats.commands
-            or tried.memory_bytes[DDR] > start.memory_bytes[DDR]
-        ):
+        tried = assemble(graph, job, Draft.of(job, fit, smaller), start.target, "memory", start.keep_all)
+        spills = tried.memory_bytes[DDR] > start.memory_bytes[DDR]
+        if spills or tried.stats.commands > MOST_GROWTH * start.stats.commands:
             return best
         if _all_ram(tried) <= (1 - LEAST_GAIN) * _all_ram(best):
             best = tried
@@ -113,7 +85,7 @@ def plan_by_layer(graph: Graph, target: Target) -> Executable:
     job = _job(graph, target, False)
     search = Search(job, target, "cycles", longest=1)
     search.withheld = [target.local.size] * len(job.tasks)
-    return _plan(graph, job, _Draft.of(job, _fit(job, search, target), target), target, "cycles", False)
+    return assemble(graph, job, Draft.of(job, _fit(job, search, target), target), target, "cycles", False)
 
 
 def _job(graph: Graph, target: Target, keep_all: bool) -> Job:
@@ -135,44 +107,7 @@ def _job(graph: Graph, target: Target, keep_all: bool) -> Job:
     )
 
 
-def _plan(graph: Graph, job: Job, draft: _Draft, target: Target, objective: str, keep_all: bool) -> Executable:
-    schedule, listing, addresses, actions, encoded = draft
-    sizes = [max(draft.top(DDR), job.image.nbytes), *map(draft.top, range(DDR + 1, len(target.memories)))]
-    groups = _layer_groups(schedule, actions)
-    stats = Stats(
-        macs=cost.graph_macs(graph),
-        cycles=encoded.cycles,
-        roofline_cycles=cost.roofline_cycles(graph, target),
-        ddr_bytes=encoded.ddr_bytes,
-        weight_bytes=sum(constant.nbytes for constant in job.constants),
-        arena_bytes=sizes[DDR] - job.image.nbytes,
-        arena_lower_bound=addresses.arena_lower_bound,
-        local_peak_bytes=sizes[-1] - job.image.nbytes * target.in_place,
-        groups=len(groups),
-        commands=len(encoded.commands),
-    )
-    inputs, outputs = (
-        [*(schedule.homes[port.tensor] for port in ports), *job.states] for ports in (graph.arguments, graph.returned)
-    )
-    return Executable(
-        graph=graph,
-        target=target,
-        ops=job.ops,
-        commands=encoded.commands,
-        constants=job.constants,
-        constant_bytes=job.image.nbytes,
-        memory_bytes=tuple(sizes),
-        input_addresses=tuple(addresses.of[home.buffer] + home.offset for home in inputs),
-        output_addresses=tuple(addresses.of[home.buffer] + home.offset for home in outputs),
-        placements=_placements(job, schedule, listing, addresses, actions),
-        groups=groups,
-        stats=stats,
-        objective=objective,
-        keep_all=keep_all,
-    )
-
-
-def _fit(job: Job, search: Search, target: Target) -> _Fit:
+def _fit(job: Job, search: Search, target: Target) -> Fit:
     """The search counts bytes, not gaps. Where they do not pack, it runs again with less memory at those tasks."""
     room, middle = Room.of(target), Middle(target)
     for attempt in range(ATTEMPTS + 1):
@@ -191,7 +126,7 @@ def _fit(job: Job, search: Search, target: Target) -> _Fit:
     raise AssertionError("the slots of one group at a time always pack")
 
 
-def _addressed(job: Job, schedule: Schedule, target: Target) -> _Fit:
+def _addressed(job: Job, schedule: Schedule, target: Target) -> Fit:
     listing = emit(schedule, Room.of(target), Middle(target).doubles_stages)
     return (
         schedule,
@@ -200,7 +135,7 @@ def _addressed(job: Job, schedule: Schedule, target: Target) -> _Fit:
     )
 
 
-def _with_fewer_stalls(job: Job, plain: _Draft, target: Target) -> _Draft:
+def _with_fewer_stalls(job: Job, plain: Draft, target: Target) -> Draft:
     """The same groups with their weights streamed, if engines wait for each other and that helps."""
     before = plain.encoded
     if before.cycles <= STALLING * before.busiest:
@@ -208,54 +143,10 @@ def _with_fewer_stalls(job: Job, plain: _Draft, target: Target) -> _Draft:
     schedule, listing, addresses = _addressed(job, with_streamed_weights(plain.schedule, target), target)
     if addresses.overflow:
         return plain
-    streamed = _Draft.of(job, (schedule, listing, addresses), target)
+    streamed = Draft.of(job, (schedule, listing, addresses), target)
     quicker = streamed.encoded.cycles <= (1 - LEAST_SPEEDUP) * before.cycles
     no_larger = streamed.encoded.ddr_bytes <= before.ddr_bytes and streamed.top(DDR) <= plain.top(DDR)
     return streamed if quicker and no_larger else plain
-
-
-def _loop_ends(actions: list[Action]) -> list[int]:
-    """The actions that are no commands, so that an action's command is its index less those up to it."""
-    return [index for index, action in enumerate(actions) if action.kind is Kind.LOOP_END]
-
-
-def _layer_groups(schedule: Schedule, actions: list[Action]) -> tuple[LayerGroup, ...]:
-    spans: dict[int, list[int]] = {}
-    for index, action in enumerate(action for action in actions if action.kind is not Kind.LOOP_END):
-        spans.setdefault(action.stage, [index, index])[1] = index
-    groups = []
-    for index, stage in enumerate(schedule.stages):
-        if isinstance(stage, Group):
-            axes = zip(stage.works[-1].output.shape, stage.tiling.tile, strict=True)
-            slices = tuple(-(-size // tile) for size, tile in axes)
-            groups.append(LayerGroup(tuple(work.index for work in stage.works), slices, *spans[index]))  # type: ignore[call-arg]
-    return tuple(groups)
-
-
-def _placements(
-    job: Job, schedule: Schedule, listing: Listing, addresses: Addresses, actions: list[Action]
-) -> tuple[Placement, ...]:
-    skipped = _loop_ends(actions)
-    end = max(len(actions) - len(skipped) - 1, 0)
-    lives = {
-        buffer: [min(max(time - bisect.bisect_right(skipped, time), 0), end) for time in life]
-        for buffer, life in find_lives(job, actions).items()
-    }
-    groups = [stage for stage in schedule.stages if isinstance(stage, Group)]
-    inner = {
-        w.output for group in groups for w, escapes in zip(group.works, group.escaping, strict=True) if not escapes
-    }
-    found, filled = [], set()
-    for tensor, home in schedule.homes.items():
-        if home.buffer in lives and tensor not in inner and not home.step and home.shape == tensor.shape:
-            place = listing.memory(home.buffer), addresses.of[home.buffer] + home.offset, home.extent
-            found.append(Placement(tensor.name, *place, *lives[home.buffer], home.strides))  # type: ignore[call-arg,arg-type]
-            if home.fills_buffer:
-                filled.add(home.buffer)
-    others = [(buffer.name, buffer) for buffer in lives if buffer not in filled]
-    for name, buffer in others + listing.guests:
-        found.append(Placement(name, listing.memory(buffer), addresses.of[buffer], buffer.nbytes, *lives[buffer]))  # type: ignore[arg-type]
-    return tuple(sorted(dict.fromkeys(found), key=lambda place: (place.memory, place.first, place.offset)))
 
 
 def _ddr_error(executable: Executable) -> TpuError:

@@ -53,6 +53,11 @@ class Region(NamedTuple):
         """Whether compute could use x, if this is its home, where it lies, were it in local memory."""
         return self.shape == x.shape and not self.step and (x.shape[-1] == 1 or self.strides[-1] == self.itemsize)
 
+    def is_same(self, other: "Region") -> bool:
+        """For regions of one shape: whether each element lies at the same place in both."""
+        axes = zip(self.shape, self.strides, other.strides, strict=True)
+        return self[:2] == other[:2] and self.step == other.step and all(n == 1 or a == b for n, a, b in axes)
+
     def may_overlap(self, other: "Region") -> bool:
         """For regions of one buffer. They are surely apart if their addresses are, modulo any one period."""
         if self.step != other.step:
