@@ -167,6 +167,13 @@ def pool(f, kind):
     f.op(kind, [x], f.like(x, (1, *sizes, 3)), "Pool2D", filterHeight=kernel[0], filterWidth=kernel[1], **options)
 
 
+def padded_pool(f):
+    x = f.input(1, 5, 6, 3)
+    y = f.op("PAD", [x, f.ints([[0, 0], [1, 1], [0, 2], [0, 0]])], f.like(x, (1, 7, 8, 3)), "Pad")
+    options = {"padding": VALID, "strideH": 2, "strideW": 1, "filterHeight": 3, "filterWidth": 2}
+    f.op("AVERAGE_POOL_2D", [y], f.like(x, (1, 3, 7, 3)), "Pool2D", **options)
+
+
 def binary(f, kind):
     x, other = f.input(1, 32, 32, 4), [(1, 32, 32, 4), (1, 1, 1, 4), (4,)][f.pick(0, 2)]
     y, out = f.constant(*other) if len(other) == 1 else f.input(*other), (_coarse if kind == "MUL" else File.tensor)
@@ -272,6 +279,7 @@ CASES = {
     "fully_connected": (fully_connected, ALL),
     "matmul": (matmul, NOT_UINT8),
     "average_pool": (lambda f: pool(f, "AVERAGE_POOL_2D"), ALL),
+    "padded_pool": (padded_pool, BYTES),
     "max_pool": (lambda f: pool(f, "MAX_POOL_2D"), ALL),
     "add": (lambda f: binary(f, "ADD"), ALL),
     "sub": (lambda f: binary(f, "SUB"), NOT_UINT8),

@@ -197,13 +197,17 @@ class _Rewriter:
         padding, shape = (*[0] * len(ones), *op.padding), _image(op.output.shape)
         if isinstance(op, ops.Conv):
             op = replace(op, weight=self.view(op.weight, (shape[3], *kernel, op.weight.shape[-1])))
-            pad = self.ops.get(x)
-            if isinstance(pad, Pad) and pad.value == x.type.zero_point and not any(pad.amounts[0] + pad.amounts[3]):
-                x, padding = pad.inputs[0], (padding[0] + pad.amounts[1][0], padding[1] + pad.amounts[2][0])
         elif op.epilogue:
             self._check_mean(op, x, op.depth)
         op = replace(op, kernel=kernel, stride=stride, dilation=dilation, padding=padding, inputs=(x,))
         spare = padding_after(replace(op, outputs=(replace(op.output, shape=shape),)))
+        if (
+            isinstance(op, ops.Pool) and op.epilogue and max(*padding, *spare) > 0
+        ):  # a file's own padding would not count
+            amounts = ((0, 0), *zip(padding, (max(left, 0) for left in spare), strict=True), (0, 0))
+            padded = tuple(size + sum(pair) for size, pair in zip(x.shape, amounts, strict=True))
+            x = self.add(Pad(amounts=amounts, value=x.type.zero_point), [x], padded)
+            op, spare = replace(op, padding=(0, 0)), tuple(min(left, 0) for left in spare)
         # A lone window needs only so long a stride as skips the rest, and chips prefer short ones.
         axes = zip(shape[1:3], stride, spare, strict=True)
         return self.last(replace(op, stride=tuple(s if n > 1 else max(1 - left, 1) for n, s, left in axes)), [x], shape)
