@@ -6,7 +6,7 @@ import flatbuffers
 import numpy as np
 
 from tests.tflite import runtimes
-from tests.tflite.files import classifier
+from tests.tflite.files import File, classifier
 from torch_tpu.tools import tflite_micro
 
 MODEL = "nets.py:Net -s x.npy --target ethos-u55"
@@ -34,3 +34,12 @@ def test_an_int8_file_is_held_to_its_own_run(cli, monkeypatch):
     assert "other ports" in cli.error(f"compare {MODEL} --tflite int8.tflite")
     monkeypatch.setattr(tflite_micro, "is_installed", lambda: False)
     assert "pip install tflite-micro" in cli("compare int8.tflite -s q.npy").out
+
+
+def test_the_runtimes_abort_is_reported(cli):
+    file = File()
+    x = file.input(1, 600, scale=0.001)
+    file.op("SOFTMAX", [x], file.tensor(x.shape, scale=1 / 256, zero_point=-128), "Softmax", beta=1.0)
+    Path("flat.tflite").write_bytes(file.packed())
+    np.save("flat.npy", np.zeros(x.shape, "f4"))
+    assert "aborted" in cli("compare flat.tflite -s flat.npy").out

@@ -247,6 +247,24 @@ def shuffles(f):
     f.op("PACK", [b, a], f.like(x, (1, 3, 2, 32)), "Pack", valuesCount=2, axis=2)
 
 
+def dilated(f):
+    x, blocks = f.input(1, 5, 7, 2), f.ints([2, 3])
+    y = f.op("SPACE_TO_BATCH_ND", [x, blocks, f.ints([[1, 2], [2, 0]])], f.like(x, (6, 4, 3, 2)), "SpaceToBatchND")
+    options = {"padding": VALID, "strideH": 1, "strideW": 1}
+    y = f.op("CONV_2D", [y, *f.weights(y, (3, 2, 2, 2))], f.tensor((6, 3, 2, 3)), "Conv2D", **options)
+    f.op("BATCH_TO_SPACE_ND", [y, blocks, f.ints([[1, 0], [0, 1]])], f.like(y, (1, 5, 5, 3)), "BatchToSpaceND")
+
+
+def inverse_deviation(f):
+    a, b, grid = f.input(1, 2048), f.input(1, 2048), {"scale": f.rng.uniform(0.1, 0.5), "zero_point": -128}
+    y = f.op("SQUARED_DIFFERENCE", [a, b], f.tensor(a.shape, **grid), "SquaredDifference")
+    f.op("RSQRT", [y], f.tensor(a.shape, scale=f.rng.uniform(0.005, 0.02), zero_point=-128))
+
+
+def rescaling_concat(f):
+    f.op("CONCATENATION", [f.input(1, 900), f.input(1, 700)], f.tensor((1, 1600)), "Concatenation", axis=-1)
+
+
 def lstm(f):
     time_major, is_float = bool(f.pick(0, 1)), f.dtype == "float32"
     x = f.input(*((5, 2) if time_major else (2, 5)), 6)
@@ -283,16 +301,16 @@ CASES = {
     "max_pool": (lambda f: pool(f, "MAX_POOL_2D"), ALL),
     "add": (lambda f: binary(f, "ADD"), ALL),
     "sub": (lambda f: binary(f, "SUB"), NOT_UINT8),
-    "mul": (lambda f: binary(f, "MUL"), NOT_UINT8),
-    "sigmoid": (lambda f: unary(f, "LOGISTIC"), NOT_UINT8),
-    "tanh": (lambda f: unary(f, "TANH"), NOT_UINT8),
+    "mul": (lambda f: binary(f, "MUL"), ALL),
+    "sigmoid": (lambda f: unary(f, "LOGISTIC"), ALL),
+    "tanh": (lambda f: unary(f, "TANH"), ALL),
     "relu": (lambda f: unary(f, "RELU"), NOT_UINT8),
     "relu6": (lambda f: unary(f, "RELU6"), NOT_UINT8),
-    "hard_swish": (lambda f: unary(f, "HARD_SWISH"), BYTES),
+    "hard_swish": (lambda f: unary(f, "HARD_SWISH"), (*BYTES, "uint8")),
     "leaky_relu": (lambda f: unary(f, "LEAKY_RELU", "LeakyRelu", alpha=f.rng.uniform(0.01, 0.4)), BYTES),
     "prelu": (prelu, BYTES),
     "softmax": (softmax, (*BYTES, "uint8")),
-    "mean": (lambda f: reduce(f, "MEAN"), NOT_UINT8),
+    "mean": (lambda f: reduce(f, "MEAN"), ALL),
     "sum": (lambda f: reduce(f, "SUM"), NOT_UINT8),
     "reduce_max": (lambda f: reduce(f, "REDUCE_MAX"), BYTES),
     "bilinear": (lambda f: resize(f, "RESIZE_BILINEAR", "ResizeBilinear"), BYTES),
@@ -300,6 +318,11 @@ CASES = {
     "requantise": (requantise, ("int8", "int16")),
     "movement": (movement, BYTES),
     "shuffles": (shuffles, BYTES),
+    "elu": (lambda f: unary(f, "ELU"), BYTES),
+    "abs": (lambda f: unary(f, "ABS"), BYTES),
+    "inverse_deviation": (inverse_deviation, ("int8",)),
+    "rescaling_concat": (rescaling_concat, ("uint8",)),
+    "dilated": (dilated, BYTES),
     "lstm": (lstm, BYTES),
 }
 

@@ -17,6 +17,7 @@ from tests.tflite.runtimes import assert_files_equal_device, operators_in
 from torch_tpu import Target, TpuError
 
 FORMATS = ("tflite", "tosa") if runtimes.TOSA_MODEL else ("tflite",)
+NOT_WRITTEN = {"lstm", "elu", "abs", "inverse_deviation", "rescaling_concat"}
 needs_tosa = pytest.mark.skipif(not runtimes.TOSA_MODEL, reason="tosa_reference_model is not on the PATH")
 
 
@@ -147,7 +148,7 @@ def test_a_file_has_names_aligned_buffers_and_no_cpu_op_under_vela(tmp_path):
     }
 
 
-@pytest.mark.parametrize("case", [case for case in files.CASES if case != "lstm"])
+@pytest.mark.parametrize("case", sorted(files.CASES.keys() - NOT_WRITTEN))
 def test_an_imported_layer_is_written_with_the_same_integers(case, tmp_path):
     file = files.made(case, "int8", 1)
     inputs = real(file.samples(), file)

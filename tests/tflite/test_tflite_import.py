@@ -109,10 +109,10 @@ def test_float_ports_half_weights_and_a_computed_reshape():
 def test_unsupported_operators_are_listed_together():
     file = File()
     x = file.input(1, 8)
-    for kind in ("CUMSUM", "RSQRT", "CUMSUM", "CUSTOM"):
+    for kind in ("CUMSUM", "SQRT", "CUMSUM", "CUSTOM"):
         x = file.op(kind, [x], file.tensor(x.shape))
     file.model.operatorCodes[-1].customCode = "ethos-u"
-    with pytest.raises(TpuError, match="CUMSUM: t1, t3\n  RSQRT on int8: t2\n  custom ethos-u: t4"):
+    with pytest.raises(TpuError, match="CUMSUM: t1, t3\n  SQRT on int8: t2\n  custom ethos-u: t4"):
         imported(file)
 
 

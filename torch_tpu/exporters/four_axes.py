@@ -56,8 +56,8 @@ def in_four_axes(graph: Graph, target: Target) -> Graph:
 def inexpressible(op: ops.Op) -> TpuError:
     """Only layers that were imported with their integers can be, since the quantiser makes no others."""
     return TpuError(
-        f"{op.name} cannot be written: it is an LSTM or a uint8 layer of an imported file, or has integers that do "
-        "not follow from its scales. Use the file that it came from, or compile the float model."
+        f"{op.name} cannot be written: it came from an imported file, as part of an LSTM, a squared difference or a "
+        "uint8 layer. Use that file, or compile the float model."
     )
 
 
@@ -179,7 +179,7 @@ class _Rewriter:
 
     @singledispatchmethod
     def rewrite(self, op: ops.Op) -> Tensor | None:
-        if not isinstance(op, _ELEMENTWISE):
+        if not isinstance(op, _ELEMENTWISE) or op.output.dtype is DType.I32:
             raise inexpressible(op)
         *shapes, shape = _fewest_axes([x.shape for x in (*op.inputs, op.output)])
         if len(shape) > 4:

@@ -3,7 +3,11 @@
 import importlib.util
 import io
 import math
+import subprocess
+import sys
+import tempfile
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 import numpy as np
 
@@ -16,6 +20,8 @@ from torch_tpu.ir.graph import Graph
 from torch_tpu.ir.tensors import Tensor
 from torch_tpu.ir.tflite.grids import nominal_scale
 
+_CHILD = Path(__file__).with_name("tflite_micro_child.py")
+_ABORTS = "it aborted, as its softmax does on 512 or more values that are nearly equal. Try another sample"
 _SPARE_ARENA = 2**20
 _ARENA_BYTES = 8  # for each element of each tensor, which leaves room for the kernels' scratch
 
@@ -64,15 +70,16 @@ def _for_file(stored: np.ndarray, x: Tensor, port: Operand) -> np.ndarray:
 
 
 def _run(content: bytes, name: str, given: list[np.ndarray], operands: list[Operand]) -> dict[Operand, np.ndarray]:
-    from tflite_micro.python.tflite_micro import runtime
-
     arena = _SPARE_ARENA + len(content) + sum(_ARENA_BYTES * math.prod(x.shape) for x in operands)
-    try:
-        keeping = runtime.InterpreterConfig.kPreserveAllTensors
-        interpreter = runtime.Interpreter.from_bytes(content, arena_size=arena, intrepreter_config=keeping)
-        for index, x in enumerate(given):
-            interpreter.set_input(x, index)
-        interpreter.invoke()
-        return {x: interpreter.GetTensor(x.index, 0)["tensor_data"].copy() for x in operands}
-    except (RuntimeError, ValueError) as error:
-        raise TpuError(f"TFLite-Micro cannot run {name}: {error}. Give an int8 file, from before Vela.") from error
+    with tempfile.TemporaryDirectory() as folder:
+        exchange = Path(folder, "arrays.npz")
+        np.savez(exchange, np.frombuffer(content, np.uint8), arena, [x.index for x in operands], *given)
+        done = subprocess.run(
+            [sys.executable, "-P", _CHILD, exchange], capture_output=True, text=True, errors="replace"
+        )
+        if done.returncode:
+            said = done.stderr.strip().rpartition("\n")[2].rstrip(".")
+            cause = _ABORTS if done.returncode < 0 else f"{said:.300}. Give an int8 file, from before Vela"
+            raise TpuError(f"TFLite-Micro cannot run {name}: {cause}.")
+        with np.load(exchange) as arrays:
+            return dict(zip(operands, arrays.values(), strict=True))

@@ -27,9 +27,9 @@ _KEEP_THEIR_GRID = {  # these only move or pick values, so on real ones they are
     *("RESHAPE", "SQUEEZE", "EXPAND_DIMS", "TRANSPOSE", "CONCATENATION", "PACK", "SLICE", "STRIDED_SLICE", "GATHER"),
     *("PAD", "PADV2", "MIRROR_PAD", "REVERSE_V2", "TILE", "DEPTH_TO_SPACE", "SPACE_TO_DEPTH", *_MANY_OUTPUTS),
     *("MAX_POOL_2D", "MAXIMUM", "MINIMUM", "REDUCE_MAX", "REDUCE_MIN", "RELU6", "RESIZE_NEAREST_NEIGHBOR"),
-    *("ARG_MAX", "ARG_MIN", "DEQUANTIZE"),
+    *("ARG_MAX", "ARG_MIN", "DEQUANTIZE", "SPACE_TO_BATCH_ND", "BATCH_TO_SPACE_ND"),
 }
-_UINT8 = {"CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED", "ADD", "AVERAGE_POOL_2D", "SOFTMAX", "QUANTIZE"}
+_NOT_UINT8 = ("RESIZE_BILINEAR", "BATCH_MATMUL", "ELU", "ABS", "RSQRT", "SQUARED_DIFFERENCE")  # unlike int8's, if any
 _INVALID = (ValueError, TypeError, LookupError, ArithmeticError, AttributeError, RuntimeError, AssertionError)
 
 
@@ -107,12 +107,14 @@ def _computes_in_integers(op: Operator) -> bool:
         raise Unsupported(f"on {odd[0]}")
     if is_entry or not any(x.is_quantised for x in tensors):
         return False
-    if op.kind in _KEEP_THEIR_GRID:
-        if len({x.type for x in (*op.inputs, *op.outputs) if x and x.is_quantised}) > 1:
-            raise Unsupported("that changes the scale")
-        return False
     dtypes = {x.dtype for x in tensors}
-    is_known = op.kind in (_UINT8 if "uint8" in dtypes else INTEGER) and all(x.is_quantised for x in tensors)
+    if op.kind in _KEEP_THEIR_GRID:
+        is_rescaled = len({x.type for x in (*op.inputs, *op.outputs) if x and x.is_quantised}) > 1
+        if is_rescaled and (op.kind, dtypes) != ("CONCATENATION", {"uint8"}):
+            raise Unsupported("that changes the scale")
+        return is_rescaled
+    is_known = op.kind in INTEGER and all(x.is_quantised for x in tensors)
+    is_known &= "uint8" not in dtypes or op.kind not in _NOT_UINT8
     if not is_known or (len(dtypes) > 1 and op.kind != "QUANTIZE"):
         raise Unsupported(f"on {' and '.join(sorted(dtypes))}")
     return True
@@ -126,6 +128,8 @@ def _options(op: Operator) -> Options:
         if fill.data is None:
             raise Unsupported("with a computed value")
         options["fill"] = fill.real.item()
+    if op.kind == "SPACE_TO_BATCH_ND" and op.output.dtype == "int8":  # TFLite-Micro pads with the integer 0
+        options["fill"] = -op.output.zero_point * op.output.scales[0]
     if op.kind == "UNIDIRECTIONAL_SEQUENCE_LSTM" and first[not options["timeMajor"]] > MAX_LSTM_STEPS:
         raise Unsupported(f"of over {MAX_LSTM_STEPS:,} steps")
     return nearest_options(options, first) if op.kind == "RESIZE_NEAREST_NEIGHBOR" else options

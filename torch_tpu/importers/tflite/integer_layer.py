@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from torch_tpu.device_sim import reference
-from torch_tpu.importers.tflite import lstm  # noqa: F401 (registers its operator)
+from torch_tpu.importers.tflite import lstm, tables  # noqa: F401 (each registers its operators)
 from torch_tpu.importers.tflite.graph import Operand, Operator
 from torch_tpu.importers.tflite.integer_ops import INTEGER, value_of
 from torch_tpu.ir.float_graph import Origin, Pin

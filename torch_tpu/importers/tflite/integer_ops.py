@@ -14,11 +14,12 @@ from torch_tpu.importers.tflite.graph import Operand, Operator, Unsupported
 from torch_tpu.importers.tflite.real_ops import bounds_of, distinct_axes, geometry, sampling_of
 from torch_tpu.ir import ops
 from torch_tpu.ir.tensors import DType, Shape, Tensor, TensorType
-from torch_tpu.ir.tflite import activations, arithmetic, resampling
-from torch_tpu.ir.tflite.grids import ACTIVATIONS, Clamp, clamp_of, fixed_output, origin, ratio
+from torch_tpu.ir.tflite import arithmetic, resampling
+from torch_tpu.ir.tflite.grids import ACTIVATIONS, Clamp, clamp_of, nominal_scale, origin, ratio
 from torch_tpu.lowering.builder import Builder, Value, natural
 
 INTEGER: dict[str, Callable[..., Tensor]] = {}
+_SQUARE_HEADROOM = 7  # bits by which the inputs of a squared difference are shifted left
 
 
 def integer(*kinds: str) -> Callable[[Callable[..., Tensor]], Callable[..., Tensor]]:
@@ -190,48 +191,24 @@ def prelu(b: Builder, operator: Operator, x: Tensor, alpha: Tensor) -> Tensor:
     return put(b, arithmetic.add(_last(b, operator, ops.WeightedSum(), above, leak), False, whole(out)))
 
 
-@integer("LOGISTIC", "TANH")
-def logistic(b: Builder, operator: Operator, x: Tensor) -> Tensor:
-    function = "sigmoid" if operator.kind == "LOGISTIC" else "tanh"
-    if x.dtype is DType.I16:
-        return put(b, activations.logistic(function, x, b.tensor(x.shape, operator.output.type)))
-    table = activations.sigmoid_table if function == "sigmoid" else activations.tanh_table
-    return _lookup(b, operator, x, table(x.type, operator.output.type))
-
-
-@integer("HARD_SWISH")
-def hard_swish(b: Builder, operator: Operator, x: Tensor) -> Tensor:
-    if not activations.has_hard_swish(x.type, operator.output.type):
-        raise Unsupported("whose output is 128 times finer than its input")
-    return _lookup(b, operator, x, activations.hard_swish_table(x.type, operator.output.type))
-
-
-@integer("LEAKY_RELU")
-def leaky_relu(b: Builder, operator: Operator, x: Tensor) -> Tensor:
-    table = activations.leaky_relu_table(x.type, operator.output.type, operator.options["alpha"])
-    return _lookup(b, operator, x, table)
-
-
-def _lookup(b: Builder, operator: Operator, x: Tensor, table: np.ndarray) -> Tensor:
-    _need_bytes(x)
-    return put(b, _last(b, operator, ops.Lookup(table=table), x))
-
-
-def _need_bytes(x: Tensor) -> None:
+@integer("SQUARED_DIFFERENCE")
+def squared_difference(b: Builder, operator: Operator, x: Tensor, y: Tensor) -> Tensor:
+    """The difference is an add's first two stages, with less headroom."""
     if x.dtype is not DType.U8:
         raise Unsupported("on int16")
+    out, most = operator.output.type, 255 << _SQUARE_HEADROOM
+    step = 2 * float(max(nominal_scale(x.type), nominal_scale(y.type))) / 2**_SQUARE_HEADROOM
+    kind = TensorType(DType.I32, step, 0, -most, most)
+    staged = arithmetic.staged_sum(
+        typed(b, ops.WeightedSum(), _alike(b, x, y), operator.output.shape, kind, "sub"), True, whole(kind)
+    )
+    z = put(b, replace(staged, lshift=_SQUARE_HEADROOM, epilogue=arithmetic.ending(1, 0, 0, "half_up", whole(kind))))
+    return put(
+        b, arithmetic.rescaled(_last(b, operator, ops.Mul(), z, z), step**2 / float(nominal_scale(out)), whole(out))
+    )
 
 
 # Whole axes and windows
-
-
-@integer("SOFTMAX")
-def softmax(b: Builder, operator: Operator, x: Tensor) -> Tensor:
-    _need_bytes(x)
-    out = operator.output.type
-    if out.zero_point or abs(ratio(out, fixed_output("softmax", DType.U8)) - 1) > 1e-3:
-        raise Unsupported("whose output does not count 256ths")
-    return put(b, activations.softmax(x, b.tensor(x.shape, out), operator.options["beta"]))
 
 
 @integer("MEAN", "SUM")

@@ -395,3 +395,20 @@ def depth_to_space(o: Options, x: Tensor) -> Tensor:
 def space_to_depth(o: Options, x: Tensor) -> Tensor:
     block, (_, height, width, _) = o["blockSize"], o["shape"]
     return reshape(o, x.reshape(-1, height, block, width, x.shape[3] * block).transpose(2, 3))
+
+
+@real("SPACE_TO_BATCH_ND")
+def space_to_batch(o: Options, x: Tensor, blocks: list[int], paddings: list[list[int]]) -> Tensor:
+    """This and its inverse surround a convolution that TensorFlow dilated."""
+    x = pad(o, x, [[0, 0], *paddings, [0, 0]])
+    for axis in reversed(range(1, len(blocks) + 1)):
+        x = x.unflatten(axis, (-1, blocks[axis - 1])).movedim(axis + 1, 0).flatten(0, 1)
+    return x
+
+
+@real("BATCH_TO_SPACE_ND")
+def batch_to_space(o: Options, x: Tensor, blocks: list[int], crops: list[list[int]]) -> Tensor:
+    for axis, (block, (before, after)) in enumerate(zip(blocks, crops, strict=True), 1):
+        x = x.unflatten(0, (block, -1)).movedim(0, axis + 1).flatten(axis, axis + 1)
+        x = x.narrow(axis, before, x.shape[axis] - before - after)
+    return x

@@ -27,13 +27,13 @@ def silu_table(x: TensorType, out: TensorType) -> Array:
     """LOGISTIC, and then MUL."""
     gate = fixed_output("sigmoid", DType.U8)
     factor = float(nominal_scale(x)) * float(nominal_scale(gate)) / float(nominal_scale(out))
-    return _stored(rescale(_steps(x) * sigmoid_table(x, gate), factor), out)
+    return stored(rescale(steps_of(x) * sigmoid_table(x, gate), factor), out)
 
 
 def leaky_relu_table(x: TensorType, out: TensorType, alpha: float) -> Array:
-    before, after, steps = nominal_scale(x), nominal_scale(out), _steps(x)
+    before, after, steps = nominal_scale(x), nominal_scale(out), steps_of(x)
     below = rescale(steps, float(before * np.float32(alpha) / after))
-    return _stored(np.where(steps >= 0, rescale(steps, float(before / after)), below), out)
+    return stored(np.where(steps >= 0, rescale(steps, float(before / after)), below), out)
 
 
 def has_hard_swish(x: TensorType, out: TensorType) -> bool:
@@ -43,14 +43,14 @@ def has_hard_swish(x: TensorType, out: TensorType) -> bool:
 
 def hard_swish_table(x: TensorType, out: TensorType) -> Array:
     """In 16 bits: x with seven more fraction bits, times x / 3 saturated to [−1, 1] and moved to [0, 1]."""
-    fine, step = _steps(x) << 7, nominal_scale(x) / np.float32(128)
+    fine, step = steps_of(x) << 7, nominal_scale(x) / np.float32(128)
     multiplier, rshift = split_ratio(step / np.float32(3 / 2**15))
     lshift = 31 - int(rshift)
     gate = high_product((fine << min(max(lshift - 1, 0), 16)).clip(*_WORD), shortened(multiplier), 15)
     gate = (gate << 1).clip(*_WORD) if lshift > 0 else shift_away(gate, -lshift)
     multiplier, rshift = split_ratio(step / nominal_scale(out))
     product = (gate + 2**15 >> 1) * high_product(fine, shortened(multiplier), 15)
-    return _stored(shift_away(np.sign(product) * (np.abs(product) >> 15), int(rshift) - 31), out)
+    return stored(shift_away(np.sign(product) * (np.abs(product) >> 15), int(rshift) - 31), out)
 
 
 def logistic(function: str, x: Tensor, out: Tensor) -> Logistic:
@@ -77,15 +77,16 @@ def softmax(x: Tensor, out: Tensor, beta: float) -> TfliteSoftmax:
 
 def _saturating(function: Callable[[Array], Array], rshift: int, x: TensorType, out: TensorType) -> Array:
     """The function sees its argument with 27 fraction bits, up to a radius beyond which the output is at an end."""
-    factor, steps = float(nominal_scale(x)) * 2**27, _steps(x)
+    factor, steps = float(nominal_scale(x)) * 2**27, steps_of(x)
     radius = math.floor(math.ldexp(15 * 2**27, -math.frexp(factor)[1]))
     inside = shift_away(function(rescale(steps * (np.abs(steps) < radius), factor)), rshift)
-    return _stored(np.select([steps <= -radius, steps >= radius], [-256, 256], inside), out)
+    return stored(np.select([steps <= -radius, steps >= radius], [-256, 256], inside), out)
 
 
-def _steps(x: TensorType) -> Array:
+def steps_of(x: TensorType) -> Array:
+    """Each byte less the zero point."""
     return np.arange(256) - x.zero_point
 
 
-def _stored(steps: Array, out: TensorType) -> Array:
+def stored(steps: Array, out: TensorType) -> Array:
     return (steps + out.zero_point).clip(0, 255).astype(np.uint8)

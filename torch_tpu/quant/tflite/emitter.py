@@ -17,7 +17,7 @@ from torch_tpu.ir.errors import TpuError
 from torch_tpu.ir.target import Target
 from torch_tpu.ir.tensors import DType, Shape, Tensor, TensorType
 from torch_tpu.ir.tflite import arithmetic
-from torch_tpu.ir.tflite.grids import clamp_of, grid, scaled
+from torch_tpu.ir.tflite.grids import clamp_of, grid, ratio, scaled
 from torch_tpu.quant import scales
 from torch_tpu.quant.scales import real_range
 
@@ -27,6 +27,10 @@ _MOST_BIAS = {DType.U8: 2**30, DType.I16: 2**38}  # half of TFLite's accumulator
 _LEAST_RATIO = 2.0**-30  # from an accumulator to its output: near 2^−32 the multiplier becomes 0, and the bias is lost
 _LEAST_RSHIFT = 8
 _WEIGHT_STEPS = 127
+_TOO_FINE = (
+    "its output's range is too small beside its inputs' for TFLite's multipliers",
+    "Calibrate on samples that make its output vary, or rescale it.",
+)
 _NATIVE = "Replace it, end the program before it with cut_at= (--cut-at), or use a target with native arithmetic."
 
 
@@ -96,10 +100,7 @@ class Emitter:
         if isinstance(end := op.epilogue, Requant) and op.output.dtype is not DType.I32:
             reach = np.max(np.max(op.term_bounds()[0]) * np.abs(end.multiplier[0]) / np.exp2(end.rshift))
             if end.rshift.min() < _LEAST_RSHIFT or not reach < 2**30:
-                raise self.refusal(
-                    "its output's range is too small beside its inputs' for TFLite's multipliers",
-                    "Calibrate on samples that make its output vary, or rescale it.",
-                )
+                raise self.refusal(*_TOO_FINE)
         self.ops.append(replace(op, name=op.output.name, source=self.layer.source))
         return op.output
 
@@ -210,6 +211,8 @@ class Emitter:
 
     def add(self, a: Tensor, b: Tensor, subtract: bool, wish: TensorType, bounds: Interval = UNBOUNDED) -> Tensor:
         inputs, kind = self.at_one_width([a, b], wish)
+        if max(ratio(x.type, kind) for x in inputs) >= 2 ** (arithmetic.ADD_HEADROOM[kind.dtype] - 1):
+            raise self.refusal(*_TOO_FINE)
         op = self.typed("SUB" if subtract else "ADD", ops.WeightedSum(), inputs, _broadcast(a, b), kind)
         return self.converted(self.put(arithmetic.add(op, subtract, clamp_of(bounds, kind))), wish)
 
