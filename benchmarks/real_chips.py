@@ -1,6 +1,7 @@
 """TFLite and TOSA files against their runtimes: exactness, Vela's verdict, accuracy, cycles and speed.
 
 python -m benchmarks.real_chips graphs [--count 1000]
+python -m benchmarks.real_chips reader [--count 1000]
 python -m benchmarks.real_chips networks IMAGES MODELS [--only NAME ...]
 python -m benchmarks.real_chips accuracy IMAGES MODELS
 python -m benchmarks.real_chips speed MODELS
@@ -12,7 +13,9 @@ tosa-tools' `tosa_reference_model` on the PATH.
 
 import argparse
 import tempfile
+import time
 import warnings
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -27,6 +30,7 @@ from benchmarks import datasets
 from benchmarks.timing import cpu_name, interleaved
 from tests.harness import calibrated, without_dynamo
 from tests.tflite import runtimes
+from tests.tflite.files import survives_damage
 from tests.tflite.models import random_model
 
 TARGET = "ethos-u55"
@@ -77,6 +81,19 @@ def graphs(args, scratch):
             failed.append(seed)
             print(f"seed {seed}: {' '.join(str(error).split())[:200]}", flush=True)
     print(f"{args.count - len(failed)} of {args.count} random models equal TFLite-Micro and TOSA's reference model.")
+
+
+def reader(args, scratch):
+    outcomes, slowest = [], 0.0
+    for seed in range(args.first, args.first + args.count):
+        start = time.process_time()
+        try:
+            outcomes.append("ran" if survives_damage(seed) else "refused")
+        except Exception as error:  # any but a TpuError is a fault
+            outcomes.append("failed")
+            print(f"seed {seed}: {error!r:.200}", flush=True)
+        slowest = max(slowest, time.process_time() - start)
+    print(f"Damaged files: {dict(Counter(outcomes))}. The slowest took {slowest:.1f} s.")
 
 
 def network(name, args):
@@ -163,6 +180,7 @@ def main():
     parts = parser.add_subparsers(required=True)
     for run, folders in (
         (graphs, ()),
+        (reader, ()),
         (networks, ("images", "models")),
         (accuracy, ("images", "models")),
         (speed, ("models",)),

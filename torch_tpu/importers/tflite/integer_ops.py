@@ -19,6 +19,7 @@ from torch_tpu.ir.tflite.grids import ACTIVATIONS, Clamp, clamp_of, nominal_scal
 from torch_tpu.lowering.builder import Builder, Value, natural
 
 INTEGER: dict[str, Callable[..., Tensor]] = {}
+_MOST_TAPS = 2**22  # along one axis of a padded average pool
 _SQUARE_HEADROOM = 7  # bits by which the inputs of a squared difference are shifted left
 
 
@@ -232,6 +233,8 @@ def average_pool(b: Builder, operator: Operator, x: Tensor) -> Tensor:
     kernel = o["filterHeight"], o["filterWidth"]
     stride, _, before, after = geometry(o, x.shape[1:3], kernel)
     if any(before + after):
+        if max(x.shape[1:3]) * max(kernel) > _MOST_TAPS:
+            raise Unsupported("over so large a window")
         return _weighted_mean(b, operator, x, *map(resampling.average_taps, x.shape[1:3], kernel, stride))
     end = _divided(operator, x, kernel[0] * kernel[1])
     op = ops.Pool(mode="sum", kernel=kernel, stride=stride, dilation=(1, 1), padding=before, epilogue=end)

@@ -184,6 +184,8 @@ def lstm(o: Options, x: Tensor, *given: Any) -> Tensor:
         cell = cell.clamp(-o["cellClip"], o["cellClip"]) if o["cellClip"] > 0 else cell
         hidden = out.sigmoid() * cell.tanh()
         outputs.append(hidden)
+        if x.is_meta:  # one step shows every shape
+            return torch.stack(outputs * x.shape[time], time)
     return torch.stack(outputs, time)
 
 

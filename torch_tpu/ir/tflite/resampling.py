@@ -17,6 +17,7 @@ from torch_tpu.ir.tflite.arithmetic import ending
 from torch_tpu.ir.tflite.grids import Clamp, nominal_scale
 
 POSITION_BITS = 10  # fraction bits of a position in a bilinear resize
+_MOST_TOTAL = 2**24  # of the weights in one mean
 
 
 class Taps(NamedTuple):
@@ -80,7 +81,8 @@ def average_taps(size: int, kernel: int, stride: int) -> Taps:
     indices = np.arange(count)[:, None] * stride + np.arange(kernel) - before
     inside = (indices >= 0) & (indices < size)
     counts = inside.sum(1, keepdims=True)
-    return Taps(indices.clip(0, size - 1), inside * (math.lcm(*counts.ravel().tolist()) // counts))
+    total = min(math.lcm(*np.unique(counts).tolist()), 2 * _MOST_TOTAL)  # where that cuts it, `divides_exactly` fails
+    return Taps(indices.clip(0, size - 1), inside * (total // counts))
 
 
 def divided(count: int, x: TensorType, out: TensorType, origin: int, clamp: Clamp) -> Requant:
@@ -96,7 +98,8 @@ def divided(count: int, x: TensorType, out: TensorType, origin: int, clamp: Clam
 def divides_exactly(count: int, x: TensorType) -> bool:
     """Whether the error of `divided` stays below the least distance between a mean and a tie."""
     multiplier, rshift = _reciprocal(count, x)
-    return 2 * count * (multiplier * count - (1 << rshift)) * 256**x.dtype.itemsize < 1 << rshift
+    excess = multiplier * count - (1 << rshift)
+    return count < _MOST_TOTAL and 2 * count * excess * 256**x.dtype.itemsize < 1 << rshift
 
 
 def _reciprocal(count: int, x: TensorType) -> tuple[int, int]:
