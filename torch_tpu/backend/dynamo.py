@@ -35,6 +35,7 @@ _CONFIG = {
     "allow_rnn": True,
     "specialize_float": True,
     "optimize_ddp": False,
+    "side_effect_replay_policy": "silent",  # or logging them takes a tenth of the time to trace a cache
     "skip_nnmodule_hook_guards": False,  # or a hook that is added later would never run
     "use_recursive_dict_tags_for_guards": True,  # or checking MobileNetV2's modules takes as long as running it
 }
