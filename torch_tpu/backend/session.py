@@ -334,11 +334,8 @@ class Call:
             if site.refresh(args):
                 self.fresh = True
                 session.weights_changed()
-            variant = site.variant(args, partial(session.context, self))
-            if not variant.noted:
-                variant.noted = self.fresh = True
-                session.note_trace(site, variant)
-            runner = variant.captured and self._runner(site, variant, variant.captured)
+            is_plain = not (self.inspecting or self.tracing or session.collector)
+            variant, runner = (is_plain and site.in_chunks(args)) or self._prepared(site, args)
         before = None
         if variant.captured and self.inspecting:
             before = [widened(args[position]).clone() for position in variant.captured.trace.positions]
@@ -361,6 +358,13 @@ class Call:
         if host_ops and not self.inspecting:
             self.session.notices.refuse_if_strict(host_ops)
         self.host_ops += host_ops
+
+    def _prepared(self, site: Site, args: Sequence[Any]) -> tuple[Variant, Any]:
+        variant = site.variant(args, partial(self.session.context, self))
+        if not variant.noted:
+            variant.noted = self.fresh = True
+            self.session.note_trace(site, variant)
+        return variant, variant.captured and self._runner(site, variant, variant.captured)
 
     def _runner(self, site: Site, variant: Variant, captured: Captured) -> Any:
         session = self.session

@@ -1,14 +1,16 @@
 """One place in one model's call where a Dynamo graph runs, with what has been compiled for it at each input shape."""
 
 import threading
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Callable, Container, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import fx
 
+from torch_tpu.backend.batch_reuse import Chunks, batched_arguments
 from torch_tpu.backend.dynamo_graph import Captured, Context, Segment
 from torch_tpu.backend.eager_semantics import Overlap
 from torch_tpu.backend.weight_changes import WeightWatch
@@ -17,6 +19,8 @@ from torch_tpu.frontend.tracer import TrainMode, Untraceable, WeightWritten, is_
 from torch_tpu.quant.weights.integers import WeightCache
 
 MAX_VARIANTS = 32  # input shapes kept for each site; the least recently used goes first
+CALLS_IN_CHUNKS = 32  # at one batch size, before it gets a program of its own
+_MOST_CHUNKS = 64
 
 
 @dataclass(eq=False)
@@ -72,6 +76,7 @@ class Site:
         self.inputs = [position for position in range(len(args)) if position not in self.weights]
         self._fixed = [position for position in self.weights if position not in self.loose]
         self.watch = WeightWatch([args[position] for position in self._fixed])
+        self._chunked = Counter[Hashable]()
         self.variants: OrderedDict[Hashable, Variant] = OrderedDict()
 
     def release(self, positions: Iterable[int], args: Sequence[Any]) -> None:
@@ -92,9 +97,37 @@ class Site:
         self._reset(args)
         return True
 
+    @cached_property
+    def _batched(self) -> frozenset[int]:
+        return batched_arguments(self.segment.module)
+
+    def _key(self, args: Sequence[Any]) -> tuple[Hashable, ...]:
+        return tuple(_geometry(args[position]) for position in (*self.inputs, *self.loose))
+
+    def in_chunks(self, args: Sequence[Any]) -> tuple[Variant, Chunks] | None:
+        """For a shape with no program: a variant that differs only in batch size, and how to run that."""
+        if self.loose or not self.variants or not self._batched:
+            return None
+        own = self.variants.get(key := self._key(args))
+        if (own and own.compiled) or self._chunked[key] >= CALLS_IN_CHUNKS:
+            return None
+        count, found = next(len(args[n]) for n in self._batched if isinstance(args[n], torch.Tensor)), []
+        for other, variant in self.variants.items():
+            if variant.captured and variant.compiled and self._without_batch(other) == self._without_batch(key):
+                chunks = Chunks.of(variant.captured, variant.compiled, self._batched)
+                found += [(variant, chunks)] if chunks and count <= _MOST_CHUNKS * chunks.size else []
+        self._chunked[key] += bool(found)
+        return min(found, key=lambda pair: (-count % pair[1].size, -pair[1].size), default=None)
+
+    def _without_batch(self, key: tuple[Any, ...]) -> list[Hashable]:
+        """A batched argument is a tensor, or the batch size itself."""
+        return [
+            (isinstance(own, tuple) and (own[0][1:], *own[1:])) if position in self._batched else own
+            for position, own in zip(self.inputs, key, strict=True)
+        ]
+
     def variant(self, args: Sequence[Any], context: Callable[[], Context]) -> Variant:
-        key = tuple(_geometry(args[position]) for position in (*self.inputs, *self.loose))
-        if variant := self.variants.get(key):
+        if variant := self.variants.get(key := self._key(args)):
             if not (moving := [position for position, x in variant.cached.items() if not x.equal(args[position])]):
                 self.variants.move_to_end(key)
                 return variant

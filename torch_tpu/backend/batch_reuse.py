@@ -1,0 +1,106 @@
+"""Runs a new batch size on a program that was built for another, where no op mixes samples."""
+
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import fx
+from torch.utils._pytree import tree_leaves
+
+from torch_tpu.backend.dynamo_graph import Captured
+from torch_tpu.compiler.pipeline import Compiled
+from torch_tpu.ir import ops
+from torch_tpu.ir.graph import Graph, Scan
+
+_TAKE_SIZES = ("view", "reshape", "expand", "unflatten")
+_FOLLOW_PLACE = ("roll", "tril", "triu")  # these may leave a small batch alone, and not a larger one
+
+
+def batched_arguments(module: fx.GraphModule) -> frozenset[int]:
+    """The arguments that are a symbolic batch size, or have it as their first axis, if it changes only first axes.
+
+    Dynamo's guards have then shown that every batch size takes these same ops, with the same constants.
+    """
+    examples = {node: tree_leaves(node.meta.get("example_value")) for node in module.graph.nodes}
+    firsts = {
+        position: x.shape[0].node.expr
+        for position, node in enumerate(module.graph.find_nodes(op="placeholder"))
+        for x in examples[node]
+        if isinstance(x, torch.Tensor) and x.ndim and isinstance(x.shape[0], torch.SymInt)
+    }
+    if len(symbols := set(firsts.values())) != 1 or not (batch := symbols.pop()).is_Symbol:
+        return frozenset()
+
+    def varies(size: Any) -> bool:
+        return isinstance(size, torch.SymInt | torch.SymFloat | torch.SymBool) and batch in size.node.expr.free_symbols
+
+    def is_batched(x: Any) -> bool:
+        in_front = isinstance(x, torch.Tensor) and x.ndim > 0 and varies(x.shape[0])
+        return in_front and not (x.shape[0].node.expr / batch).has(batch) and not any(map(varies, x.shape[1:]))
+
+    for node in module.graph.nodes:
+        read = [x for source in node.all_input_nodes for x in examples[source]]
+        made = [y for y in examples[node] if isinstance(y, torch.Tensor)]
+        name = getattr(node.target, "__name__", node.target)
+        if node.op == "output":
+            holds = all(is_batched(y) and y.shape[0].node.expr == batch for y in read)
+        elif any(map(is_batched, read)) or any(varies(size) for y in made for size in y.shape):
+            holds = all(map(is_batched, made)) and name not in _FOLLOW_PLACE
+        else:
+            holds = True
+        if not holds or node.op == "get_attr" or (made and any(map(varies, read)) and name not in _TAKE_SIZES):
+            return frozenset()
+    sizes = (n for n, node in enumerate(module.graph.find_nodes(op="placeholder")) if any(map(varies, examples[node])))
+    return frozenset((*firsts, *sizes))
+
+
+class Chunks(NamedTuple):
+    """Runs `compiled` on `size` samples at a time. `batched` says which of its inputs hold samples."""
+
+    compiled: Compiled
+    size: int
+    batched: list[bool]
+
+    @staticmethod
+    def of(captured: Captured, compiled: Compiled, positions: Collection[int]) -> "Chunks | None":
+        """None unless the result is sure to be the same, bit for bit, as from a program of its own."""
+        trace, stages = captured.trace, compiled.device_stages
+        batched = [position in positions for position in trace.positions]
+        plain = all(not y.view and (not y.strides or y.strides[0] == max(y.strides)) for y in trace.results)
+        if len(compiled.steps) != 1 or not stages or stages[0].graph.states or trace.mutated or not plain:
+            return None
+        reads = [batched[number] for number in compiled.steps[0].inputs]
+        ports = [port for port, is_batched in zip(stages[0].graph.inputs, reads, strict=True) if is_batched]
+        if not ports or not _keeps_samples_apart(stages[0].graph, ports):
+            return None
+        return Chunks(compiled, ports[0].shape[0], batched)
+
+    def __call__(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        count, parts = len(inputs[self.batched.index(True)]), []
+        for start in range(0, count, self.size):
+            samples = torch.arange(start, start + self.size).clamp(max=count - 1)
+            parts.append(self.compiled([x[samples] if own else x for x, own in zip(inputs, self.batched, strict=True)]))
+        parts[-1] = [y[: count - start] for y in parts[-1]]
+        return [torch.cat(column) for column in zip(*parts, strict=True)]
+
+
+def _keeps_samples_apart(graph: Graph, ports: Sequence[Any]) -> bool:
+    """Whether each op computes each sample's rows of its output from that sample's rows alone, and in integers."""
+    count, batched = ports[0].shape[0], {port.tensor for port in ports}
+    for op in graph.ops:
+        in_float = any(x.dtype.is_float for x in op.inputs) and not isinstance(op, ops.Movement | ops.Convert)
+        if in_float or isinstance(op, Scan):
+            return False
+        if operands := [index for index, x in enumerate(op.inputs) if x in batched]:
+            if op.output.shape[0] % count or not all(_follows(op, index, count) for index in operands):
+                return False
+            batched.add(op.output)
+    return all(port.order[0] == 0 for port in (*ports, *graph.outputs))
+
+
+def _follows(op: ops.Op, index: int, count: int) -> bool:
+    if isinstance(op, ops.Reshape):
+        return True
+    made, read = op.output.shape[0] // count, op.inputs[index].shape[0] // count
+    windows = (op.window(index, ((n * made, (n + 1) * made), *op.output.box[1:]))[0] for n in range(count))
+    return all(n * read <= low and high <= (n + 1) * read for n, (low, high) in enumerate(windows))
