@@ -6,7 +6,7 @@ from typing import NamedTuple
 from torch_tpu.device_sim.codegen.builder import Builder, Word
 from torch_tpu.device_sim.codegen.isa import Isa
 from torch_tpu.device_sim.codegen.jit import kernel
-from torch_tpu.device_sim.codegen.primitives import permuted_words
+from torch_tpu.device_sim.codegen.primitives import permuted_words, shuffled_bytes
 from torch_tpu.device_sim.codegen.values import I8, I16, I32, I64, LANES, Type, Value, bits_of, joined, vector
 from torch_tpu.device_sim.kernels.elementwise import elementwise_walk, is_dense
 from torch_tpu.device_sim.kernels.launch import LOCAL, Call, Launch, Launcher
@@ -50,8 +50,11 @@ def lookup(k: Builder, source: DType, target: DType, spacing: str, dense: bool) 
     permutes = source is DType.U8 and target is not DType.I32 and k.isa.register_bits == 512
     starts = range(0, _BYTE_ENTRIES * target.itemsize * permutes, 2 * _WORDS)
     registers = [k.load(table + start, vector(I16, _WORDS)) for start in starts]
+    shuffled = shuffled_bytes(k, table) if source is target is DType.U8 and k.isa.register_bits == 256 else None
 
     def indexed(spots: list[Spot]) -> Value:
+        if shuffled and spots[1:]:
+            return shuffled(k.load(spots[0].address(0), vector(I8, 2 * LANES)))
         if not (permutes and spots[1:]):
             return joined([_gather(k, table, spot.raw(0, I8), target.itemsize, entry) for spot in spots])
         pairs = k.load(spots[0].address(0), vector(I16, _WORDS))
