@@ -54,7 +54,7 @@ def build(name: str) -> tuple[torch.nn.Module, int]:
 
 def measure(model: torch.nn.Module, size: int) -> tuple[bool, str]:
     """Whether it exports whole; and its ops and cosine, or else what stopped it."""
-    compiled, x = torch.compile(model, backend="tpu", options={"fidelity": None}), torch.randn(1, 3, size, size)
+    compiled, x = torch.compile(model, backend="tpu"), torch.randn(1, 3, size, size)
     try:
         with torch_tpu.calibrate(compiled):
             for _ in range(4):

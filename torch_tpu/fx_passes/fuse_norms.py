@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, fx
 
 from torch_tpu.fx_ir.composites import Fused, normalise
-from torch_tpu.fx_ir.graph import aten, constant_of, is_f32, op_of, operand, shape_of
+from torch_tpu.fx_ir.graph import arguments, aten, constant_of, is_f32, op_of, operand, shape_of
 from torch_tpu.fx_ir.spelling import Spelling
 
 # A root that is guarded by root + eps or max(root, eps) is taken as √(root² + eps²), which errs by eps / root at most.
@@ -159,11 +159,11 @@ class _Reader:
         _require(not terms and torch.allclose(offset, -weight * self.centre, rtol=1e-6, atol=0))
         _require(torch.equal(rows.expand(shape).reshape(self.view), self._rows().expand(self.view)))
         s = Spelling(node)
-        arguments = {"x": s.reshape(self.x, self.view), "dim": self.axis, "centre": self.centre, "eps": self.eps}
+        given = {"x": s.reshape(self.x, self.view), "dim": self.axis, "centre": self.centre, "eps": self.eps}
         uniform = weight.numel() == 1
         scaled = uniform and not math.isclose(float(weight), 1, rel_tol=1e-7)
         target = Fused(normalise, weight.view(1), 0 * weight.view(1)) if scaled else normalise
-        y = s.reshape(s.add(target, "normal", self.view, **arguments), shape)
+        y = s.reshape(s.add(target, "normal", self.view, **given), shape)
         y = y if uniform else s.add(aten.mul.Tensor, "weighted", shape, self=y, other=weight.float())
         s.finish(y if bias is None else s.add(aten.add.Tensor, "shifted", shape, self=y, other=bias.float(), alpha=1))
 
@@ -184,7 +184,7 @@ class _Reader:
         return self.known[node]
 
     def _read(self, node: fx.Node, reach: int) -> _Polynomial:
-        op, args = op_of(node), node.kwargs
+        op, args = op_of(node), arguments(node)
         if node is self.x:
             return _Polynomial({_X: torch.ones((), dtype=torch.float64)})
         _require(op in (*_READ, *_MEANS) and not args.get("rounding_mode") and args.get("max") is None)
@@ -207,13 +207,13 @@ class _Reader:
         if op in (aten.mul, aten.div):
             return _product(a, b if op is aten.mul else _reciprocal(b))
         a, b = (b, a) if op is aten.rsub else (a, b)
-        total = _sum(a, _product(b, _constant(args["alpha"] if op is aten.add else -args["alpha"])))  # type: ignore
+        total = _sum(a, _product(b, _constant(args["alpha"] if op is aten.add else -args["alpha"])))
         return self._guarded(total) if _ROOT in total.terms else total
 
     def _mean(self, node: fx.Node, a: _Polynomial) -> _Polynomial:
         shape = shape_of(operand(node))
         _require(shape and math.prod(shape) == math.prod(shape_of(self.x)))
-        axes = sorted(axis % len(shape) for axis in node.kwargs.get("dim") or range(len(shape)))  # type: ignore
+        axes = sorted(axis % len(shape) for axis in arguments(node).get("dim") or range(len(shape)))
         first, end = axes[0], axes[-1] + 1
         length = math.prod(shape[axis] for axis in axes)
         _require(length == math.prod(shape[first:end]))

@@ -34,12 +34,14 @@ def _is_write(node: fx.Node) -> bool:
     """An assignment to a view, a shuffle of old and new values, or a choice between two tensors by position."""
     if op_of(node) is aten.where:
         mask, computed = constant_of(operand(node)), all(constant_of(x) is None for x in _values(node))
-        return computed and mask is not None and mask.numel() == max(mask.shape, default=0)
+        return computed and mask is not None and sum(size > 1 for size in mask.shape) == 1
     if op_of(node) is not aten.cat:
         return False
     old, *new = _values(node)
     shuffles = (user for user in node.users if op_of(user) is aten.index_select and shape_of(user) == shape_of(old))
-    return node.meta.get("written") or (len(new) == 1 and node.kwargs["dim"] == 0 and any(map(_only_moves, shuffles)))
+    return bool(node.meta.get("written")) or (
+        len(new) == 1 and not node.kwargs["dim"] and any(map(_only_moves, shuffles))
+    )
 
 
 def _values(node: fx.Node) -> list[Any]:

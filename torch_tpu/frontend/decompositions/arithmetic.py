@@ -105,7 +105,7 @@ def _clamp_max(t: Recorder, x: Tensor, high: Tensor) -> Tensor:
 def _rounded_div(t: Recorder, x: Any, y: Any, rounding: str | None = "floor") -> Any:
     if t.is_constant(x, y) or not torch.result_type(x, y).is_floating_point:
         return NotImplemented
-    return {None: torch.clone, "floor": torch.floor, "trunc": torch.trunc}[rounding](x / y)
+    return getattr(torch, rounding)(x / y) if rounding else x / y
 
 
 @decomposes(aten.remainder.Tensor, aten.remainder.Scalar, aten.remainder.Scalar_Tensor)

@@ -1,7 +1,6 @@
 """Extremes, moments and vector norms."""
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -71,7 +70,7 @@ def _count_nonzero(t: Recorder, x: Tensor, dim: Any) -> Tensor:
 
 
 @decomposes(aten.logsumexp.default)
-def _logsumexp(t: Recorder, x: Tensor, dim: Sequence[int], keepdim: bool) -> Any:
+def _logsumexp(t: Recorder, x: Tensor, dim: list[int], keepdim: bool) -> Any:
     if t.is_constant(x) or not x.is_floating_point() or not x.numel():
         return NotImplemented
     with t.scope("logsumexp"):

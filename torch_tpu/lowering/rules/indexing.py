@@ -114,7 +114,9 @@ def _take(b: Builder, x: Tensor, indices: Mapping[int, Tensor]) -> Value:
     flat = flattened(b, [indices[axis] for axis in axes], sizes)
     table_shape = (math.prod(sizes), math.prod(row))
     if isinstance(x, Known):
-        table: Tensor = Known(*(a if a is None else a.transpose(*axes, *rest).reshape(table_shape) for a in x))
+        table: Tensor = Known(
+            x.data.transpose(*axes, *rest).reshape(table_shape), x.steps
+        )  # only its set of steps counts
     else:
         table = b.reshape(b.permute(x, (*axes, *rest)), table_shape)
     return b.reshape(embedding(b, table, indices=flat), (*flat.shape, *row))
@@ -131,8 +133,10 @@ def flattened(b: Builder, indices: Sequence[Tensor], sizes: Sequence[int]) -> Va
     terms = list(zip(indices, strides, strict=True))
     fixed = np.asarray(sum(each.data * stride for each, stride in terms if isinstance(each, Known)))
     terms = [term for term in terms if isinstance(term[0], Value)]
-    (flat, factor), *later = [*terms, *[(Known(fixed), 1)] * bool(fixed.any() or not terms)]
-    for term in later:
+    if fixed.any() or not terms:
+        terms.append((Known(fixed), 1))
+    flat, factor = terms[0]
+    for term in terms[1:]:
         flat, factor = integers.weighted(b, (flat, factor), term), 1
     flat = b.value(flat) if factor == 1 else integers.weighted(b, (flat, factor))
     for each, size in zip(indices[1:], sizes[1:], strict=True):

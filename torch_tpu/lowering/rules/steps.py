@@ -14,6 +14,8 @@ from torch_tpu.lowering.builder import MOST_INDEX, Builder, Unsupported, Value, 
 from torch_tpu.lowering.rules.elementwise import truth, where
 from torch_tpu.lowering.rules.registry import rule
 
+_ROUNDINGS: dict[Any, Any] = {op: FORMULAS[op](INPUT) for op in (aten.floor, aten.ceil, aten.round, aten.trunc)}
+
 
 def _rounded(b: Builder, x: Value, op: Any) -> Value:
     """The integers. Past the magnitude that an integer input may have, they saturate."""
@@ -21,7 +23,7 @@ def _rounded(b: Builder, x: Value, op: Any) -> Value:
         return x
     if x.exact:
         with contextlib.suppress(Unsupported):
-            whole = x.exact if x.exact.denominator == 1 else exact.evaluate(b, FORMULAS[op](INPUT).steps(), x.exact)
+            whole = x.exact if x.exact.denominator == 1 else exact.evaluate(b, _ROUNDINGS[op].steps(), x.exact)
             return b.value(exact.times(b, whole, 1))
     low, high = (min(max(end, -MOST_INDEX), MOST_INDEX) for end in b.bounds(x))
     least, most = math.floor(low), math.ceil(high)
@@ -41,7 +43,7 @@ def _register(op: Any) -> None:
         return b.held_in_floats(y) if b.is_float else y
 
 
-for _op in (aten.floor, aten.ceil, aten.round, aten.trunc):
+for _op in _ROUNDINGS:
     _register(_op)
 
 
