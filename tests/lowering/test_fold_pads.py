@@ -15,15 +15,19 @@ from torch_tpu.device_sim import reference
 from torch_tpu.lowering.fold_pads import fold_pads
 
 
+def conv():
+    return nn.Conv2d(2, 2, 1)
+
+
 @pytest.mark.parametrize(
     ("model", "shape"),
     [
         (lambda: nn.Conv2d(1, 4, 4, padding="same"), (1, 1, 8, 8)),
-        (lambda: nn.Sequential(nn.Conv2d(2, 4, 1), nn.ZeroPad2d((0, 1, 0, 1)), nn.Conv2d(4, 4, 3, 2)), (1, 2, 8, 8)),
+        (lambda: nn.Sequential(conv(), nn.ZeroPad2d((0, 1, 0, 1)), nn.Conv2d(2, 4, 3, 2)), (1, 2, 8, 8)),
         (lambda: nn.Sequential(nn.ConstantPad1d((4, 0), 0), nn.Conv1d(3, 3, 3, dilation=2, groups=3)), (2, 3, 9)),
         (lambda: nn.Sequential(nn.ZeroPad2d((0, 1, 2, 1)), nn.AvgPool2d(3, 2)), (1, 2, 8, 8)),
         (lambda: Model(lambda _, x: F.max_pool2d(F.pad(x, (0, 1, 0, 1), value=-math.inf), 3, 2)), (1, 2, 8, 8)),
-        (lambda: Model(lambda _, x: F.max_pool2d(F.pad(x.relu(), (0, 1, 0, 1)), 3, 2)), (1, 2, 8, 8)),
+        (lambda: nn.Sequential(conv(), nn.ReLU(), nn.ZeroPad2d((0, 1, 0, 1)), nn.MaxPool2d(3, 2), conv()), (1, 2, 8, 8)),
     ],
 )
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
