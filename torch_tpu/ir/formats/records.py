@@ -74,7 +74,7 @@ class Writer:
             is_default = name in optional and not isinstance(field, np.ndarray) and field == optional[name]
             if name not in without and not is_default:
                 row[name] = self.encode(field, hint)
-        self.in_version_1 &= version_1.can_say(tag, row)
+        self.in_version_1 &= version_1.can_say(value, tag, row)
         return row
 
     def _choice(self, value: Any, hint: Any) -> Any:

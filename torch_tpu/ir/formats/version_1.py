@@ -1,5 +1,8 @@
 """All that a program file of version 1 can say. Never add to it: a file that says more is of a later version."""
 
+from torch_tpu.ir import ops
+from torch_tpu.ir.tensors import DType
+
 _OP = "name source inputs outputs epilogue"
 _WINDOWED = f"{_OP} kernel stride dilation padding"
 
@@ -54,9 +57,19 @@ FIELDS = {tag: frozenset(names.split()) for tag, names in _FIELDS.items()}
 WORDS = {field: frozenset(words.split()) for field, words in _WORDS.items()}
 
 
-def can_say(tag: str, row: dict[str, object]) -> bool:
-    """Whether version 1 has this class, and the fields and words of its row."""
-    if tag not in FIELDS or not row.keys() <= FIELDS[tag]:
+def can_say(value: object, tag: str, row: dict[str, object]) -> bool:
+    """Whether version 1 has the value's class, and the fields and words of its row."""
+    if tag not in FIELDS or not row.keys() <= FIELDS[tag] or (isinstance(value, ops.Op) and _is_too_wide(value)):
         return False
     chosen = ((WORDS[tag, name], value) for name, value in row.items() if (tag, name) in WORDS)
     return all(words.issuperset(value if isinstance(value, list) else [value]) for words, value in chosen)
+
+
+def _is_too_wide(op: ops.Op) -> bool:
+    """Whether the op has operands that the rules of version 1 forbid."""
+    if isinstance(op, ops.Norm):
+        return op.inputs[0].type.magnitude > op.limit
+    storages = {x.dtype for x in (*op.inputs, *op.outputs)}
+    return (isinstance(op, ops.Lookup) and DType.I32 in storages) or (
+        isinstance(op, ops.Convert) and DType.I64 in storages
+    )
