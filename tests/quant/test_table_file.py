@@ -102,6 +102,15 @@ def test_another_method_needs_no_second_calibration():
         plain.with_method("msee")
 
 
+def test_origins_need_no_new_version_and_are_checked(path):
+    table = CalibrationTable.load(edited(path, lambda document: document.update(origins={"x": "0:linear<input"})))
+    table.merge(table).save(path)
+    saved = json.loads(path.read_text())
+    assert (saved["version"], saved["origins"]) == (1, {"x": "0:linear<input"})
+    with pytest.raises(TpuError, match="'x' is damaged"):
+        CalibrationTable.load(edited(path, lambda document: document.update(origins={"x": [1]})))
+
+
 def test_another_models_table_is_refused():
     other, table = nn.Sequential(nn.Linear(5, 4), nn.ReLU(), nn.Linear(4, 2)).eval(), CalibrationTable.load(VERSION_1)
     with pytest.raises(TpuError, match=r"another model.*Calibrate this model"):

@@ -1,11 +1,13 @@
 import random
 
+import onnx
 import pytest
 import torch
 from torch import nn
 
 import torch_tpu
 from tests.harness import calibrated, small_cnn, tpu
+from tests.importers.onnx_models import SmallNet, export, node, run_runtime, save
 from torch_tpu import CalibrationTable, TpuError
 from torch_tpu.quant.calibration import tpu_mlir
 
@@ -82,10 +84,63 @@ def test_ranges_are_placed_by_module_path_and_strays_are_named(tmp_path):
         table.with_ranges(loaded(THEIRS, tmp_path))
 
 
-def test_an_onnx_tensors_name_is_placed_at_its_node():
+def test_a_table_with_no_origins_places_an_onnx_tensor_by_its_nodes_name():
     keys = ["/relu/Relu:relu", "/conv/Conv:convolution<input", "twice:add", "twice:add#1"]
     names = ["/relu/Relu_output_0_Relu", "/conv/Conv_output_0_Conv", "twice"]
-    assert tpu_mlir.matching_keys(names, keys) == {"/relu/Relu_output_0_Relu": "/relu/Relu:relu"}
+    assert tpu_mlir.matching_keys(names, keys, {}) == {"/relu/Relu_output_0_Relu": "/relu/Relu:relu"}
+
+
+def tpu_mlirs_table(path, *inputs):
+    """Every float tensor's range by ONNX Runtime, named as TPU-MLIR names it."""
+    file = onnx.load(path)
+    made = {one.output[0]: f"{one.output[0]}_{one.op_type}" for one in file.graph.node}
+    file.graph.ClearField("output")
+    file.graph.output.extend(onnx.ValueInfoProto(name=name) for name in made)
+    names = [*(port.name for port in file.graph.input), *made.values()]
+    values = zip(names, [*inputs, *run_runtime(file.SerializeToString(), *inputs)], strict=True)
+    return "".join(f"{name} {x.abs().max()} {x.min()} {x.max()}\n" for name, x in values if x.is_floating_point())
+
+
+def large_bias():
+    model = nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 4))
+    model[2].bias.data += 20
+    return model
+
+
+ONNX_MODELS = {
+    "large bias": (large_bias, (2, 5, 8)),
+    "cnn": (SmallNet, (2, 3, 12, 12)),
+    "transformer": (lambda: nn.Sequential(nn.TransformerEncoderLayer(8, 2, 16, activation="gelu")), (2, 5, 8)),
+    "norms": (lambda: nn.Sequential(nn.Conv1d(3, 4, 1), nn.GroupNorm(2, 4), nn.SiLU(), nn.Conv1d(4, 4, 1)), (2, 3, 9)),
+}
+
+
+@pytest.mark.parametrize("name", ONNX_MODELS)
+@pytest.mark.filterwarnings("ignore:torch_tpu. this table has no tensor")
+def test_each_range_of_an_onnx_file_goes_to_the_tensor_that_it_describes(name, tmp_path):
+    build, shape = ONNX_MODELS[name]
+    path = export(build(), (x := torch.randn(shape),), tmp_path / "model.onnx", opset=14, dynamic=())
+    table_of(torch_tpu.from_onnx(path), x).with_method("mse").save(tmp_path / "ours")
+    ours, theirs = CalibrationTable.load(tmp_path / "ours"), loaded(tpu_mlirs_table(path, x), tmp_path)
+    placed = tpu_mlir.matching_keys(ranges(theirs), ranges(ours), ours._contents.origins)
+    mixed, last = ours.with_ranges(theirs)._contents.entries, onnx.load(path).graph.node[-1]
+    assert {"x0", f"{last.output[0]}_{last.op_type}"} <= placed.keys()
+    assert len(mixed) - len(placed) == (name == "norms")  # one tensor lies inside a fused layer
+    for key in placed.values():
+        (low, high, _), seen = mixed[key]
+        assert (low, high) == pytest.approx((min(seen.minimum, 0), max(seen.maximum, 0)), abs=1e-4), key
+
+
+@pytest.mark.filterwarnings("ignore:torch_tpu. this table has no tensor")
+def test_inputs_are_placed_by_name_whatever_they_are_called(tmp_path):
+    nodes = [node("Transpose", "in_A", "t"), node("Mul", "t in", "product"), node("Add", "product k")]
+    path = save(tmp_path, nodes, {"in": [4, 4], "in_A": [4, 4]}, constants={"k": [9.0, 1, 2, 3]})
+    compiled, inputs = tpu(torch_tpu.from_onnx(path)), (torch.rand(4, 4), torch.rand(4, 4))
+    with torch_tpu.calibrate(compiled) as table:
+        compiled(*inputs)
+    mixed = table.with_ranges(loaded("in 2.55 0 2.55\nin_A 5.1 0 5.1\n", tmp_path))
+    program = torch_tpu.export(tpu(compiled._orig_mod, calibration=mixed, precision="int8"), *inputs)
+    assert [port.scale for port in program.inputs] == pytest.approx([0.01, 0.02])
 
 
 def test_a_table_with_foreign_names_is_not_taken_for_ours(tmp_path):

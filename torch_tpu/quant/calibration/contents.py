@@ -31,7 +31,10 @@ class Widening(NamedTuple):
 
 @dataclass(frozen=True)
 class Contents:
-    """`model` is a digest of the weights' names and shapes, and `weights` of their values; empty means unknown."""
+    """`model` is a digest of the weights' names and shapes, and `weights` of their values; empty means unknown.
+
+    `origins` gives the key of each tensor that an imported model's file names.
+    """
 
     entries: Mapping[str, Entry]
     method: str
@@ -39,6 +42,10 @@ class Contents:
     weights: str = ""
     refinements: Mapping[str, Refinement] = field(default_factory=dict)
     widenings: tuple[Widening, ...] = ()
+    origins: Mapping[str, str] = field(default_factory=dict)
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update({"origins": {}} | state)  # a pickle of release 0.1 has none
 
     @staticmethod
     def of(observations: Mapping[str, Observation], method: str, model: str, weights: str) -> "Contents":

@@ -61,7 +61,8 @@ class CalibrationTable:
             merge_observations(observations, {key: entry.seen for key, entry in self._akin(table).entries.items()})
         widenings = strongest(each for table in (self, *others) for each in table._contents.widenings)
         merged = Contents.of(observations, own.method, own.model, own.weights)
-        return CalibrationTable(replace(merged, widenings=widenings))
+        origins = {name: key for table in (*others, self) for name, key in table._contents.origins.items()}
+        return CalibrationTable(replace(merged, widenings=widenings, origins=origins))
 
     def with_method(self, method: str) -> "CalibrationTable":
         """A new, unrefined table, with ranges that another method chooses from the same statistics."""
@@ -75,7 +76,7 @@ class CalibrationTable:
         They may be keys, module paths, or TPU-MLIR's names for the tensors of an ONNX file.
         """
         own, theirs = self._contents, self._akin(other).entries
-        keys = tpu_mlir.matching_keys(theirs, own.entries)
+        keys = tpu_mlir.matching_keys(theirs, own.entries, own.origins)
         lost = [name for name in theirs if name not in keys]
         if not keys:
             raise TpuError(

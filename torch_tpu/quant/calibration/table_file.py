@@ -32,7 +32,7 @@ def render(contents: Contents) -> str:
         "weights": contents.weights,
     }
     entries = contents.entries.items()
-    sections = {
+    sections: dict[str, dict[str, Any]] = {
         "ranges": {
             key: {**chosen._asdict(), "min": seen.minimum, "max": seen.maximum} for key, (chosen, seen) in entries
         },
@@ -41,6 +41,8 @@ def render(contents: Contents) -> str:
     }
     if contents.widenings:
         sections["widened"] = {_title(each): {"bits": each.bits, "share": each.share} for each in contents.widenings}
+    if contents.origins:
+        sections["origins"] = dict(contents.origins)
     parts = [f"  {json.dumps(key)}: {json.dumps(value)}" for key, value in header.items()]
     for title, section in sections.items():
         lines = (f"\n    {json.dumps(key)}: {json.dumps(section[key])}" for key in sorted(section))
@@ -95,8 +97,8 @@ def parse(text: str, path: str) -> Contents:
         _demand(document[section := (key := "method")] in METHODS, f"it is not a known method ({', '.join(METHODS)})")
         for key in ("model", "weights"):
             _demand(isinstance(document[section := key], str), "it is not text")
-        document = {"refined": {}, "widened": {}} | document
-        for key in ("statistics", "refined", "widened", "ranges"):
+        document = {"refined": {}, "widened": {}, "origins": {}} | document
+        for key in ("statistics", "refined", "widened", "origins", "ranges"):
             _demand(isinstance(document[section := key], dict), "it is not an object")
         _demand(0 < len(document[key]) <= MAX_TENSORS, f"a table has 1 to {MAX_TENSORS:,} tensors")
         entries, refinements, widenings = {}, {}, []
@@ -109,8 +111,10 @@ def parse(text: str, path: str) -> Contents:
             refinements[key] = _refinement(fields)
         for key, fields in document[section := "widened"].items():
             widenings.append(_widening(key, fields))
-        method, model, weights = (document[name] for name in ("method", "model", "weights"))
-        return Contents(entries, method, model, weights, refinements, strongest(widenings))
+        for key, fields in document[section := "origins"].items():  # noqa: B007 - the error below names it
+            _demand(isinstance(fields, str), "its key is not text")
+        method, model, weights, origins = (document[name] for name in ("method", "model", "weights", "origins"))
+        return Contents(entries, method, model, weights, refinements, strongest(widenings), origins)
     except (ArithmeticError, AttributeError, KeyError, TypeError, ValueError) as error:
         cause = f"{error} is missing" if isinstance(error, KeyError) else f"{error!s:.200}"
         line = text.count("\n", 0, max(text.find(json.dumps(key), max(text.find(f'"{section}"'), 0)), 0)) + 1

@@ -62,9 +62,7 @@ def _entry(line: str) -> tuple[str, Entry]:
     return unquote(name, errors="surrogatepass"), Entry(chosen, Observation(least, most))
 
 
-def matching_keys(
-    names: Iterable[str], keys: Iterable[str], origins: Mapping[str, str] | None = None
-) -> dict[str, str]:
+def matching_keys(names: Iterable[str], keys: Iterable[str], origins: Mapping[str, str]) -> dict[str, str]:
     """For the names that can be placed, the key that each stands for.
 
     A name is a key, the path of a module with one tensor, or a tensor of an ONNX file. `origins` has those tensors'
@@ -78,7 +76,8 @@ def matching_keys(
     sole = {name: candidates[0] for name, candidates in known.items() if len(candidates) == 1}
     found = {}
     for name in names:
-        tensor, op = match.groups() if (match := _TENSOR_AND_OP.fullmatch(name)) else (name, "")
+        match = None if "<input" in origins.get(name, "") else _TENSOR_AND_OP.fullmatch(name)
+        tensor, op = match.groups() if match else (name, "")
         in_file = (origins.get(tensor) or origins.get(name)) if origins else _by_node_name(tensor, op, sole)
         if placed := sole.get(in_file or name):
             found[name] = placed
