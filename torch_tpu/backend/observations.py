@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import fx
 
+from torch_tpu.backend.kept_samples import KeptSamples
 from torch_tpu.backend.module_paths import ModelNames
 from torch_tpu.fx_ir.graph import run
 from torch_tpu.ir.errors import TpuError
@@ -20,6 +21,7 @@ class Collector:
     def __init__(self) -> None:
         self.observations: dict[str, Observation] = {}
         self.batches = 0
+        self.kept = KeptSamples()
         self.names: ModelNames | None = None  # of the model that ran, which a function may have been passed
         self.failure: TpuError | None = None
         self.lock = threading.Lock()

@@ -17,6 +17,7 @@ from torch_tpu.backend.dynamo_frames import CUT
 from torch_tpu.backend.dynamo_graph import Captured, Context, Counts, Segment
 from torch_tpu.backend.eager_gaps import Visit, eager_code
 from torch_tpu.backend.eager_semantics import run_captured
+from torch_tpu.backend.kept_samples import Recording
 from torch_tpu.backend.module_paths import ModelNames, check_size, port_names, reachable, unwrapped
 from torch_tpu.backend.observations import Collector
 from torch_tpu.backend.plain_copies import Copies, Copy, warn_of_unconverted
@@ -146,6 +147,7 @@ class Session:
             with collector.lock:
                 collector.batches += 1
                 collector.names = collector.names or self.names(call.args, call.kwargs)
+            call.recording = Recording(collector.kept) if self.settings.fidelity else None
         if not self._calls and self.root is None:
             warn_of_unconverted(reachable(self.eager, call.args, call.kwargs))
         self._calls += 1
@@ -161,6 +163,8 @@ class Session:
         finally:
             CURRENT.reset(tokens[0])
             CUT.reset(tokens[1])
+        if call.recording:
+            call.recording.finish({id(y) for _, y in tensors_in(result)})
         if not call.in_training:
             self._audit(call, result, cut, before)
         return result
@@ -313,6 +317,7 @@ class Call:
     fresh: bool = False
     in_training: bool = False
     model_names: ModelNames | None = None
+    recording: Recording | None = None
 
     def names(self) -> ModelNames:
         if self.model_names is None:
@@ -349,7 +354,10 @@ class Call:
             self._note(runner.host_ops if isinstance(runner, Compiled) else [])
             if isinstance(runner, Compiled) and not self.inspecting:
                 runner = partial(runner, in_place=True)
-            results = run_captured(variant.captured, runner, args)  # type: ignore[arg-type]
+            if self.recording:
+                results = self.recording.run(variant, runner, args)
+            else:
+                results = run_captured(variant.captured, runner, args)  # type: ignore[arg-type]
         self.counts = variant.captured.counts if variant.captured else self.counts
         self.visits.append(Visit(site, variant, args, results, before))
         return results

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from torch_tpu.quant.calibration.table import CalibrationTable
 from torch_tpu.quant.policy import Policy
 from torch_tpu.quant.scales import SCHEMES
 
+FIDELITY = 0.99  # the centred cosine that calibration checks for
 _CHOICES = {  # the default comes first
     "precision": ("auto", *PRECISIONS),
     "scheme": SCHEMES,
@@ -21,7 +23,7 @@ _CHOICES = {  # the default comes first
     "engine": ("device", "reference"),
     "objective": OBJECTIVES,
 }
-_OTHERS = ("target", "overrides", "calibration", "equalise", "dump_dir", "config")
+_OTHERS = ("target", "overrides", "calibration", "equalise", "fidelity", "dump_dir", "config")
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,7 @@ class Settings:
     engine: str = "device"
     objective: str = "cycles"
     dump_dir: Path | None = None
+    fidelity: float | None = FIDELITY
 
     def __deepcopy__(self, memo: Any) -> "Settings":
         return self
@@ -51,13 +54,21 @@ def parse_options(options: Any) -> Settings:
             )
     if not isinstance(equalise := options.get("equalise", True), bool):
         raise TpuError(f"The option equalise is {equalise!r}. Pass True or False.")
+    fidelity = options.get("fidelity", FIDELITY)
+    if fidelity is not None and (isinstance(fidelity, bool) or not isinstance(fidelity, Real) or not 0 < fidelity < 1):
+        raise TpuError(
+            f"The option fidelity is {fidelity!r}. Pass a centred cosine between 0 and 1, such as {FIDELITY}, "
+            "or None to turn calibration's check off."
+        )
     table = options.get("calibration")
     if table is not None and not isinstance(table, CalibrationTable):
         table = CalibrationTable.load(_path("calibration", table, "a CalibrationTable or the path of one"))
     dump_dir = None if options.get("dump_dir") is None else _path("dump_dir", options["dump_dir"], "a folder's path")
     contents = None if table is None else table._contents
     policy = Policy(target, chosen["precision"], overrides, chosen["scheme"], equalise, contents)
-    return Settings(policy, chosen["fallback"], chosen["engine"], chosen["objective"], dump_dir)
+    return Settings(
+        policy, chosen["fallback"], chosen["engine"], chosen["objective"], dump_dir, fidelity and float(fidelity)
+    )
 
 
 def parse_overrides(overrides: Any) -> tuple[tuple[str, str], ...]:

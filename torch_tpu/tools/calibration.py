@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
+from torch_tpu.backend.kept_samples import KeptSamples
 from torch_tpu.backend.observations import Collector
 from torch_tpu.backend.session import Session, session_of
 from torch_tpu.ir.errors import TpuError, suggestion
@@ -13,6 +14,9 @@ from torch_tpu.quant.calibration.contents import Contents, merge_observations
 from torch_tpu.quant.calibration.observer import Observation
 from torch_tpu.quant.calibration.ranges import METHODS
 from torch_tpu.quant.calibration.table import CalibrationTable
+from torch_tpu.tools.fidelity.check import Check
+
+T = TypeVar("T")
 
 
 def calibrate(
@@ -20,6 +24,7 @@ def calibrate(
 ) -> AbstractContextManager[CalibrationTable]:
     """A block in which calls to `compiled` return float results and record ranges. After it, calls run in integers.
 
+    On leaving, it runs a few of those calls in integers, and widens layers until they reach the option `fidelity`.
     Each block starts afresh. One that raises, sees no batch or runs in train mode keeps the previous table. In a
     torch.distributed job every rank must enter the block, and all leave with the table of all their data, unless
     `distributed` is false.
@@ -50,10 +55,8 @@ def _calibrating(session: Session, method: str, distributed: bool) -> Iterator[C
             raise TpuError("This model is already being calibrated. Leave that block before opening another.")
         session.check_weights()
         session.collector = collector
-    table, ranks = (
-        CalibrationTable(contents),
-        distributed and torch.distributed.is_available() and torch.distributed.is_initialized(),
-    )
+    in_job = distributed and torch.distributed.is_available() and torch.distributed.is_initialized()
+    table, gather = CalibrationTable(contents), _from_all_ranks if in_job else _alone
     try:
         try:
             yield table
@@ -62,19 +65,32 @@ def _calibrating(session: Session, method: str, distributed: bool) -> Iterator[C
             raise
         finally:
             session.collector = None
-            if ranks:
+            if in_job:
                 _merge_ranks(collector)
-        table._source = contents()
-        session.configure(calibration=table._source)
-        session.table = table
+        observed = contents()
     finally:
         session.configure()  # lets go of the observed graphs
+    kept, collector.kept = collector.kept, KeptSamples()
+    check = Check(session, observed, kept, gather)
+    table._source = check.table
+    session.configure(calibration=check.table)
+    session.table = table
+    check.conclude()
+
+
+def _alone(value: T) -> list[T]:
+    return [value]
+
+
+def _from_all_ranks(value: T) -> list[T]:
+    shares: list[Any] = [None] * torch.distributed.get_world_size()
+    torch.distributed.all_gather_object(shares, value)
+    return shares
 
 
 def _merge_ranks(collector: Collector) -> None:
     """A rank that failed takes part too, so that the others raise and do not wait for it."""
-    shares: list[Any] = [None] * torch.distributed.get_world_size()
-    torch.distributed.all_gather_object(shares, (collector.observations, collector.batches, collector.failure))
+    shares = _from_all_ranks((collector.observations, collector.batches, collector.failure))
     merged: dict[str, Observation] = {}
     for rank, (observations, _, failure) in enumerate(shares):
         merge_observations(merged, observations)

@@ -161,7 +161,7 @@ class Ranges:
         if not reals(op) or (op.passes_values and self.whole.issuperset(reals(op))):
             self.whole.add(y)
         if op.passes_values and given:
-            self.bits[y] = max(self.bits[x] for x in given)
+            self.bits[y] = max(self.bits[x] for x in (y, *given))
         if y in self.source.notes.from_ids:
             self.intervals[y] = worst_case(op, self.intervals) if reals(op) else (-MAX_POSITION, MAX_POSITION)
             if self.magnitude(y) <= FINE_ENOUGH:  # these bounds hold at every position

@@ -2,17 +2,13 @@
 
 import statistics
 from collections import defaultdict
-from collections.abc import Iterator
 from typing import NamedTuple
 
 from torch_tpu.backend.session import Call
 from torch_tpu.diagnostics.blame import error_power
-from torch_tpu.ir import cost, ops
-from torch_tpu.ir.commands import DDR
-from torch_tpu.ir.graph import Graph, Scan
-from torch_tpu.ir.packing import parameter_layout
-from torch_tpu.ir.target import Target
+from torch_tpu.ir import ops
 from torch_tpu.tools.comparison import comparison_of
+from torch_tpu.tools.fidelity.cycles import layer_cycles
 from torch_tpu.tools.inspection import device_stages
 
 
@@ -35,7 +31,7 @@ def measure_layers(call: Call) -> dict[str, Measured]:
         errors[y.name] += gain * error_power(y.added_db) if y.effect_db is None else error_power(y.effect_db)
     for stage in device_stages(call):
         weighted |= {op.name for op in stage.graph.walk() if isinstance(op, ops.Conv)}
-        for name, count in _cycles(stage.graph, stage.settings.policy.target):
+        for name, count in layer_cycles(stage.graph, stage.settings.policy.target):
             cycles[name] += count
     return {
         y.name: Measured(
@@ -43,13 +39,3 @@ def measure_layers(call: Call) -> dict[str, Measured]:
         )
         for y in layers
     }
-
-
-def _cycles(graph: Graph, target: Target) -> Iterator[tuple[str, float]]:
-    """An estimate that needs no plan: the longer of each layer's compute and the DMA of its parameters."""
-    for op in graph.ops:
-        if isinstance(op, Scan):
-            yield op.name, op.steps * sum(count for _, count in _cycles(op.body, target))
-        elif not isinstance(op, ops.Movement):
-            computing = cost.tile_cycles(cost.compute_rate(op, target), op.output.shape, target)
-            yield op.name, max(computing, parameter_layout(op).nbytes / target.memories[DDR].bytes_per_cycle)

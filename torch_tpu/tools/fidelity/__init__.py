@@ -1,0 +1,1 @@
+"""Calibration's check of its own result."""
