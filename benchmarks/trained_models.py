@@ -149,7 +149,9 @@ def smollm2(args):
 
 def _spoken(text):
     with tempfile.NamedTemporaryFile(suffix=".wav") as file:
-        subprocess.run(["espeak-ng", "-v", "en-us", "-s", "140", "-w", file.name, "--stdin"], input=text.encode(), check=True)
+        subprocess.run(
+            ["espeak-ng", "-v", "en-us", "-s", "140", "-w", file.name, "--stdin"], input=text.encode(), check=True
+        )
         rate, sound = scipy.io.wavfile.read(file.name)
     x = torch.tensor(scipy.signal.resample_poly(sound, 16000, rate), dtype=torch.float32)
     return (x - x.mean()) / x.std()

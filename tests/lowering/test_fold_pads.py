@@ -27,7 +27,10 @@ def conv():
         (lambda: nn.Sequential(nn.ConstantPad1d((4, 0), 0), nn.Conv1d(3, 3, 3, dilation=2, groups=3)), (2, 3, 9)),
         (lambda: nn.Sequential(nn.ZeroPad2d((0, 1, 2, 1)), nn.AvgPool2d(3, 2)), (1, 2, 8, 8)),
         (lambda: Model(lambda _, x: F.max_pool2d(F.pad(x, (0, 1, 0, 1), value=-math.inf), 3, 2)), (1, 2, 8, 8)),
-        (lambda: nn.Sequential(conv(), nn.ReLU(), nn.ZeroPad2d((0, 1, 0, 1)), nn.MaxPool2d(3, 2), conv()), (1, 2, 8, 8)),
+        (
+            lambda: nn.Sequential(conv(), nn.ReLU(), nn.ZeroPad2d((0, 1, 0, 1)), nn.MaxPool2d(3, 2), conv()),
+            (1, 2, 8, 8),
+        ),
     ],
 )
 @pytest.mark.filterwarnings("ignore:Using padding='same'")

@@ -1,6 +1,8 @@
 """What Dynamo's private API says about the frame that it is tracing, and how long it remembers a failure there."""
 
+import contextlib
 import functools
+import math
 import os
 import re
 from collections.abc import Callable, Iterator
@@ -13,7 +15,7 @@ from torch import fx
 from torch._dynamo import bytecode_transformation as bytecode
 from torch._dynamo import exc, symbolic_convert, variables
 from torch._dynamo.guards import GuardBuilder
-from torch._dynamo.source import LocalCellSource, LocalSource
+from torch._dynamo.source import AttrSource, GlobalSource, LocalCellSource, LocalSource
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.variables.base import AttributeMutationExisting, ValueMutationExisting
 from torch._guards import Guard, Source
@@ -125,16 +127,18 @@ def _located(message: str, stack: Any) -> str:
 
 class Effects(NamedTuple):
     """What a frame does with its graph's values. `stored` has them by the attribute or item that each is assigned to,
-    with None for a tensor that the graph does not hold. `returned` is None if that is not known."""
+    with None for a tensor that the graph does not hold. `returned` is None if that is not known. `attributes` are the
+    Python numbers that it read from objects and globals and left alone."""
 
     stored: dict[Parts, fx.Node | None]
     returned: set[fx.Node] | None
+    attributes: dict[Parts, float]
 
 
 def current_effects() -> Effects:
     """For the graph that the backend is being given."""
     if (tracer := getattr(symbolic_convert.tls, "current_tx", None)) is None:
-        return Effects({}, None)
+        return Effects({}, None, {})
     changes, stored, returned = tracer.output.side_effects, {}, set[fx.Node]()
     for owner in changes._get_modified_vars():
         if owner.source is not None and isinstance(
@@ -149,7 +153,18 @@ def current_effects() -> Effects:
 
     if not tracer.output.compile_subgraph_reason.graph_break:
         variables.VariableTracker.visit(note, tracer.stack, side_effects=changes)
-    return Effects(stored, returned)
+    return Effects(stored, returned, {parts: x for parts, x in _attributes(tracer) if parts not in stored})
+
+
+def _attributes(tracer: Any) -> Iterator[tuple[Parts, float]]:
+    scope = {"L": tracer.output.local_scope, "G": tracer.output.global_scope}
+    for guard in tracer.output.guards:
+        source = guard.originating_source
+        is_attribute = isinstance(source, AttrSource | GlobalSource) or getattr(source, "is_derefed_cell_contents", 0)
+        if is_attribute and guard.inner_create_fn() in (GuardBuilder.CONSTANT_MATCH, GuardBuilder.EQUALS_MATCH):
+            with contextlib.suppress(Exception):  # the source goes through a helper that only guards can call
+                if type(value := eval(guard.name, scope)) in (int, float) and math.isfinite(value):
+                    yield parts_of(guard.name), value
 
 
 def _node_of(value: Any) -> fx.Node | None:

@@ -61,10 +61,11 @@ class _End(NamedTuple):
 
 class Segment:
     """`rebound` has the arguments whose attribute or item the frame assigns to, each with the graph's node for its next
-    value, if there is one."""
+    value, if there is one. `attributes` are the Python numbers that the graph was traced with."""
 
     def __init__(self, module: fx.GraphModule) -> None:
-        stored, returned = dynamo_frames.current_effects()
+        stored, returned, attributes = dynamo_frames.current_effects()
+        self.attributes = {_name(parts): value for parts, value in attributes.items()}
         nodes = [*module.graph.find_nodes(op="placeholder")], [*module.graph.output_node().args[0]]  # type: ignore
         self.module, self.lifted = dynamo.lift_attributes(module)
         self.sources = dynamo.arguments_of(self.module)
@@ -80,8 +81,7 @@ class Segment:
         }
 
     def name_of(self, position: int) -> str:
-        parts = self.sources[position].parts
-        return ".".join(parts[1:] if parts[:1] in (("self",), ("fn",), ("kwargs",)) else parts)
+        return _name(self.sources[position].parts)
 
     def capture(self, args: Sequence[Any], weights: Mapping[int, str], context: Context) -> Captured:
         names, counts = context.names, context.counts
@@ -162,6 +162,10 @@ class Segment:
             )
         if not all(is_dense(x) for x in args if isinstance(x, torch.Tensor)):
             raise Untraceable("it reads a meta, sparse, nested or quantised tensor", "the model", "")
+
+
+def _name(parts: dynamo_frames.Parts) -> str:
+    return ".".join(parts[1:] if parts[:1] in (("self",), ("fn",), ("kwargs",)) else parts)
 
 
 def _is_whole_view(trace: Trace, place: int, position: int) -> bool:

@@ -13,6 +13,7 @@ from torch import fx
 
 from torch_tpu.backend import dynamo
 from torch_tpu.backend.containers import tensors_in
+from torch_tpu.backend.drift import InputWatch, changed_attributes
 from torch_tpu.backend.dynamo_frames import CUT
 from torch_tpu.backend.dynamo_graph import Captured, Context, Counts, Segment
 from torch_tpu.backend.eager_gaps import Visit, eager_code
@@ -31,7 +32,7 @@ from torch_tpu.frontend.roles import Roles
 from torch_tpu.frontend.tracer import widened
 from torch_tpu.fx_ir.graph import layer_of, with_bodies
 from torch_tpu.ir.errors import TpuError, suggestion
-from torch_tpu.quant.calibration.contents import Contents
+from torch_tpu.quant.calibration.contents import Contents, merge_attributes
 from torch_tpu.quant.calibration.table import CalibrationTable
 from torch_tpu.quant.policy import matches
 from torch_tpu.quant.weights.integers import WeightCache
@@ -99,10 +100,10 @@ class Session:
             table = self.settings.policy.calibration
             self._old_table = bool(table and not any(entry.seen.readers for entry in table.entries.values()))
             if "calibration" in changes:
-                self.notices.forget("weights")
+                self.notices.forget("weights", "input", "attribute", "constant", "fidelity")
             for site in list(self.sites.values()):
                 for variant in list(site.variants.values()):
-                    variant.compiled = variant.observed = None
+                    variant.compiled = variant.observed = variant.watch = None
 
     def names(self, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None) -> ModelNames:
         if self.root is None:
@@ -145,7 +146,7 @@ class Session:
             self.check_weights(call.args, call.kwargs)
         if (collector := self.collector) and not _is_empty(call):
             with collector.lock:
-                collector.batches += 1
+                collector.count(tensors_in([call.args, call.kwargs]))
                 collector.names = collector.names or self.names(call.args, call.kwargs)
             call.recording = Recording(collector.kept) if self.settings.fidelity else None
         if not self._calls and self.root is None:
@@ -354,6 +355,8 @@ class Call:
             self._note(runner.host_ops if isinstance(runner, Compiled) else [])
             if isinstance(runner, Compiled) and not self.inspecting:
                 runner = partial(runner, in_place=True)
+            if is_plain and (watch := variant.watch or self._watch(site, variant, args)):
+                runner = partial(watch.run, runner)
             if self.recording:
                 results = self.recording.run(variant, runner, args)
             else:
@@ -361,6 +364,18 @@ class Call:
         self.counts = variant.captured.counts if variant.captured else self.counts
         self.visits.append(Visit(site, variant, args, results, before))
         return results
+
+    def _watch(self, site: Site, variant: Variant, args: Sequence[Any]) -> InputWatch | None:
+        """Starts to watch a graph's inputs, if it runs in integers, and looks once at the numbers that it holds."""
+        policy, notices = self.session.settings.policy, self.session.notices
+        if not (policy.calibration and policy.may_quantise and variant.captured):
+            return None
+        for complaint in changed_attributes(site.segment.attributes, policy.calibration):
+            notices.say_once("attribute", complaint)
+        passed = {id(x) for _, x in tensors_in([self.args, self.kwargs])}
+        given = {n for n, x in enumerate(args) if id(x) in passed or not (self.visits or n in site.names)}
+        variant.watch = InputWatch(variant.captured, given, policy.calibration, partial(notices.say_once, "input"))
+        return variant.watch
 
     def _note(self, host_ops: list[HostOp]) -> None:
         if host_ops and not self.inspecting:
@@ -383,6 +398,8 @@ class Call:
                 for other in list(site.variants.values())[:-2]:  # each holds a folded copy of the weights
                     other.observed = None
                 variant.observed = observed(captured.trace.graph, collector.record)
+                with collector.lock:
+                    merge_attributes(collector.attributes, site.segment.attributes)
             return partial(Collector.run, variant.observed)
         if variant.compiled is None:
             if captured.growing and not self.inspecting:

@@ -11,6 +11,7 @@ import torch
 from torch import fx
 
 from torch_tpu.backend.batch_reuse import Chunks, batched_arguments
+from torch_tpu.backend.drift import InputWatch
 from torch_tpu.backend.dynamo_graph import Captured, Context, Segment
 from torch_tpu.backend.eager_semantics import Overlap
 from torch_tpu.backend.weight_changes import WeightWatch
@@ -31,6 +32,7 @@ class Variant:
     refusal: HostOp | None = None
     compiled: Compiled | None = None
     observed: fx.Graph | None = None
+    watch: InputWatch | None = None
     overlap: Overlap | None = None  # if it writes to arguments
     noted: bool = False  # by the session
     cached: dict[int, torch.Tensor] = field(default_factory=dict)  # copies of the site's `loose` constants

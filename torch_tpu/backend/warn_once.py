@@ -25,8 +25,8 @@ class Notices:
             self._said.add(topic)
             _warn(message)
 
-    def forget(self, topic: Hashable) -> None:
-        self._said.discard(topic)
+    def forget(self, *topics: Hashable) -> None:
+        self._said.difference_update(topics)
 
     def refuse_if_strict(self, host_ops: Sequence[HostOp]) -> None:
         if host_ops and self.strict:

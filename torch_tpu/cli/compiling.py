@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -119,8 +120,10 @@ class Compiling:
             return False
 
     def calibrate(self, samples: Samples | None) -> CalibrationTable:
-        """On noise, if there are no samples."""
+        """On noise, if there are no samples. That says nothing of accuracy, so it is not checked."""
         compiled, method = self.uncalibrated, self.flags.method or "auto"
+        if not samples:
+            session_of(compiled).settings = replace(session_of(compiled).settings, fidelity=None)
         with _restoring(compiled), torch_tpu.calibrate(compiled, method=method) as table, torch.no_grad():
             for args, kwargs in self._calls(samples) if samples else [self.example()]:
                 compiled(*args, **kwargs)
@@ -179,6 +182,8 @@ def _options(flags: CompileOptions) -> dict[str, Any]:
         options.pop("calibration", None)
     named = ("target", "precision", "scheme", "objective", "calibration")
     options |= {key: value for key in named if (value := getattr(flags, key)) is not None}
+    if flags.fidelity is not None:
+        options["fidelity"] = _fidelity(flags.fidelity)
     if flags.method and "calibration" in options:
         raise TpuError("--method applies to a new calibration. Choose a table's ranges again with `torch-tpu table`.")
     for text in flags.override or ():
@@ -188,3 +193,10 @@ def _options(flags: CompileOptions) -> dict[str, Any]:
         kept = {key: value for key, value in options.get("overrides", {}).items() if key != pattern}
         options["overrides"] = {**kept, pattern: precision}
     return options
+
+
+def _fidelity(text: str) -> float | bool:
+    try:
+        return text.lower() != "none" and float(text)
+    except ValueError:
+        raise TpuError(f"--fidelity {text} is no number. Give a centred cosine such as 0.99, or none.") from None

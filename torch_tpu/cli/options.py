@@ -84,6 +84,9 @@ class CompileOptions:
     method: Annotated[
         str | None, _option("Compiling", "NAME", "auto (the default), minmax, percentile, kl, mse or cosine.")
     ] = None
+    fidelity: Annotated[
+        str | None, _option("Compiling", "X", "The centred cosine that calibration checks for: 0.99, or `none`.")
+    ] = None
 
 
 @dataclass(frozen=True)

@@ -55,7 +55,9 @@ def parse_options(options: Any) -> Settings:
     if not isinstance(equalise := options.get("equalise", True), bool):
         raise TpuError(f"The option equalise is {equalise!r}. Pass True or False.")
     fidelity = options.get("fidelity", FIDELITY)
-    if fidelity is not None and (isinstance(fidelity, bool) or not isinstance(fidelity, Real) or not 0 < fidelity < 1):
+    if fidelity is False:  # TOML has no None
+        fidelity = None
+    if fidelity is not None and not (isinstance(fidelity, Real) and 0 < float(fidelity) < 1):
         raise TpuError(
             f"The option fidelity is {fidelity!r}. Pass a centred cosine between 0 and 1, such as {FIDELITY}, "
             "or None to turn calibration's check off."

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import torch
@@ -10,13 +11,17 @@ from torch_tpu.backend.kept_samples import KeptSamples
 from torch_tpu.backend.observations import Collector
 from torch_tpu.backend.session import Session, session_of
 from torch_tpu.ir.errors import TpuError, suggestion
-from torch_tpu.quant.calibration.contents import Contents, merge_observations
-from torch_tpu.quant.calibration.observer import Observation
+from torch_tpu.quant.calibration.contents import Contents, merge_attributes, merge_observations
 from torch_tpu.quant.calibration.ranges import METHODS
 from torch_tpu.quant.calibration.table import CalibrationTable
 from torch_tpu.tools.fidelity.check import Check
+from torch_tpu.tools.origins import origins
 
 T = TypeVar("T")
+_CONSTANT = (
+    "every input of this calibration held one value throughout, so its ranges will not fit real data. "
+    "Calibrate on real samples."
+)
 
 
 def calibrate(
@@ -48,7 +53,8 @@ def _calibrating(session: Session, method: str, distributed: bool) -> Iterator[C
             )
         digest = session.check_weights()
         names = session.names() if digest else collector.names or session.names()
-        return Contents.of(collector.observations, method, names.structure(), digest or names.digest())
+        found = Contents.of(collector.observations, method, names.structure(), digest or names.digest())
+        return replace(found, origins=origins(session, found.entries), attributes=dict(collector.attributes))
 
     with session.lock:
         if session.collector:
@@ -75,6 +81,8 @@ def _calibrating(session: Session, method: str, distributed: bool) -> Iterator[C
     table._source = check.table
     session.configure(calibration=check.table)
     session.table = table
+    if collector.is_constant:
+        session.notices.say_once("constant", _CONSTANT)
     check.conclude()
 
 
@@ -90,10 +98,13 @@ def _from_all_ranks(value: T) -> list[T]:
 
 def _merge_ranks(collector: Collector) -> None:
     """A rank that failed takes part too, so that the others raise and do not wait for it."""
-    shares = _from_all_ranks((collector.observations, collector.batches, collector.failure))
-    merged: dict[str, Observation] = {}
-    for rank, (observations, _, failure) in enumerate(shares):
-        merge_observations(merged, observations)
+    names = ("observations", "attributes", "batches", "varied", "failure")
+    shares = _from_all_ranks([getattr(collector, name) for name in names])
+    collector.observations, collector.attributes, collector.batches = {}, {}, 0
+    for rank, (observations, attributes, batches, varied, failure) in enumerate(shares):
+        merge_observations(collector.observations, observations)
+        merge_attributes(collector.attributes, attributes)
+        collector.batches += batches
+        collector.varied |= varied
         if failure and not collector.failure:
             collector.failure = TpuError(f"On rank {rank}: {failure}")
-    collector.observations, collector.batches = merged, sum(batches for _, batches, _ in shares)

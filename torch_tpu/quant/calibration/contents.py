@@ -33,7 +33,8 @@ class Widening(NamedTuple):
 class Contents:
     """`model` is a digest of the weights' names and shapes, and `weights` of their values; empty means unknown.
 
-    `origins` gives the key of each tensor that an imported model's file names.
+    `origins` gives the key of each tensor that an imported model's file names. `attributes` are the Python numbers
+    that the model read, with None for one that had several values.
     """
 
     entries: Mapping[str, Entry]
@@ -43,9 +44,10 @@ class Contents:
     refinements: Mapping[str, Refinement] = field(default_factory=dict)
     widenings: tuple[Widening, ...] = ()
     origins: Mapping[str, str] = field(default_factory=dict)
+    attributes: Mapping[str, float | None] = field(default_factory=dict)
 
     def __setstate__(self, state: dict[str, object]) -> None:
-        vars(self).update({"origins": {}} | state)  # a pickle of release 0.1 has none
+        vars(self).update({"origins": {}, "attributes": {}} | state)  # a pickle of release 0.1 has neither
 
     @staticmethod
     def of(observations: Mapping[str, Observation], method: str, model: str, weights: str) -> "Contents":
@@ -71,3 +73,8 @@ def merged_entry(entries: Iterable[Entry]) -> Entry:
 def merge_observations(into: dict[str, Observation], more: Mapping[str, Observation]) -> None:
     for key, seen in more.items():
         into[key] = into[key].merged(seen) if key in into else seen
+
+
+def merge_attributes(into: dict[str, float | None], more: Mapping[str, float | None]) -> None:
+    for name, value in more.items():
+        into[name] = value if into.get(name, value) == value else None

@@ -11,7 +11,7 @@ import numpy as np
 from torch_tpu.ir.errors import TpuError, suggestion
 from torch_tpu.ir.files import PathLike, read_text, write_atomically
 from torch_tpu.quant.calibration import table_file, tpu_mlir
-from torch_tpu.quant.calibration.contents import Contents, Entry, merge_observations, strongest
+from torch_tpu.quant.calibration.contents import Contents, Entry, merge_attributes, merge_observations, strongest
 from torch_tpu.quant.calibration.histogram import HALF
 from torch_tpu.quant.calibration.observer import Observation
 from torch_tpu.quant.calibration.ranges import METHODS
@@ -56,13 +56,14 @@ class CalibrationTable:
 
     def merge(self, *others: "CalibrationTable") -> "CalibrationTable":
         """A new, unrefined table, as if one calibration had seen the data of all. It uses this table's method."""
-        own, observations = self._contents, dict[str, Observation]()
+        own, observations, attributes = self._contents, dict[str, Observation](), dict[str, float | None]()
         for table in (self, *others):
             merge_observations(observations, {key: entry.seen for key, entry in self._akin(table).entries.items()})
+            merge_attributes(attributes, table._contents.attributes)
         widenings = strongest(each for table in (self, *others) for each in table._contents.widenings)
         merged = Contents.of(observations, own.method, own.model, own.weights)
         origins = {name: key for table in (*others, self) for name, key in table._contents.origins.items()}
-        return CalibrationTable(replace(merged, widenings=widenings, origins=origins))
+        return CalibrationTable(replace(merged, widenings=widenings, origins=origins, attributes=attributes))
 
     def with_method(self, method: str) -> "CalibrationTable":
         """A new, unrefined table, with ranges that another method chooses from the same statistics."""

@@ -41,8 +41,8 @@ def render(contents: Contents) -> str:
     }
     if contents.widenings:
         sections["widened"] = {_title(each): {"bits": each.bits, "share": each.share} for each in contents.widenings}
-    if contents.origins:
-        sections["origins"] = dict(contents.origins)
+    optional = {"origins": contents.origins, "attributes": contents.attributes}
+    sections |= {title: dict(section) for title, section in optional.items() if section}
     parts = [f"  {json.dumps(key)}: {json.dumps(value)}" for key, value in header.items()]
     for title, section in sections.items():
         lines = (f"\n    {json.dumps(key)}: {json.dumps(section[key])}" for key in sorted(section))
@@ -97,8 +97,8 @@ def parse(text: str, path: str) -> Contents:
         _demand(document[section := (key := "method")] in METHODS, f"it is not a known method ({', '.join(METHODS)})")
         for key in ("model", "weights"):
             _demand(isinstance(document[section := key], str), "it is not text")
-        document = {"refined": {}, "widened": {}, "origins": {}} | document
-        for key in ("statistics", "refined", "widened", "origins", "ranges"):
+        document = {"refined": {}, "widened": {}, "origins": {}, "attributes": {}} | document
+        for key in ("statistics", "refined", "widened", "origins", "attributes", "ranges"):
             _demand(isinstance(document[section := key], dict), "it is not an object")
         _demand(0 < len(document[key]) <= MAX_TENSORS, f"a table has 1 to {MAX_TENSORS:,} tensors")
         entries, refinements, widenings = {}, {}, []
@@ -113,8 +113,10 @@ def parse(text: str, path: str) -> Contents:
             widenings.append(_widening(key, fields))
         for key, fields in document[section := "origins"].items():  # noqa: B007 - the error below names it
             _demand(isinstance(fields, str), "its key is not text")
-        method, model, weights, origins = (document[name] for name in ("method", "model", "weights", "origins"))
-        return Contents(entries, method, model, weights, refinements, strongest(widenings), origins)
+        for key, fields in document[section := "attributes"].items():  # noqa: B007
+            _demand(fields is None or type(fields) in (int, float), "it is not a number")
+        plain = {name: document[name] for name in ("method", "model", "weights", "origins", "attributes")}
+        return Contents(entries, refinements=refinements, widenings=strongest(widenings), **plain)
     except (ArithmeticError, AttributeError, KeyError, TypeError, ValueError) as error:
         cause = f"{error} is missing" if isinstance(error, KeyError) else f"{error!s:.200}"
         line = text.count("\n", 0, max(text.find(json.dumps(key), max(text.find(f'"{section}"'), 0)), 0)) + 1

@@ -44,7 +44,6 @@ class Check:
                 for variant, compiled in zip(replay.variants, replay.compiled, strict=True):
                     variant.compiled = compiled if variant.captured and not variant.captured.growing else None
         if settings.fidelity is not None and self._worst.verdict.cosine < settings.fidelity:
-            self._session.notices.forget("fidelity")
             self._session.notices.say_once("fidelity", _miss(self._worst, settings))
 
 
