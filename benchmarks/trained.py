@@ -3,7 +3,7 @@
     python -m benchmarks.trained IMAGES SENTENCES [--models magika ...] [--limit N] [--options JSON]
 
 Three models come from `pip install --no-deps magika==1.0.3 rapidocr-onnxruntime==1.4.4`, and the others are
-downloaded. The speech model needs espeak-ng.
+downloaded. The speech model needs espeak-ng, and the text is drawn in DejaVu Sans.
 """
 
 import argparse

@@ -8,6 +8,7 @@ import random
 import subprocess
 import sys
 import tempfile
+import textwrap
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -27,7 +28,7 @@ CALIBRATION = 64  # samples
 
 
 class Case(NamedTuple):
-    """A batch is a dict of keyword arguments. `read` takes what matters from an output; `judge` scores two such lists."""
+    """A batch is a dict of keywords. `read` takes what matters from an output, and `judge` scores two such lists."""
 
     model: Any
     calibration: list[dict]
@@ -90,7 +91,7 @@ def _page(lines, size, chance):
     image = Image.new("RGB", size, tuple(chance.randint(190, 255) for _ in range(3)))
     for place, height, text in lines:
         ink = tuple(chance.randint(0, 90) for _ in range(3))
-        ImageDraw.Draw(image).text(place, text, ink, ImageFont.load_default(height))
+        ImageDraw.Draw(image).text(place, text, ink, ImageFont.truetype("DejaVuSans.ttf", height))
     pixels = np.asarray(image.filter(ImageFilter.GaussianBlur(chance.uniform(0, 0.8))))
     return torch.tensor(pixels).permute(2, 0, 1) / 127.5 - 1
 
@@ -100,8 +101,10 @@ def _collapsed(ids, dropped):
 
 
 def ocr_recognition(args):
+    """On the first words of each sentence, as many as fit the line."""
     chance, texts = random.Random(args.seed), _texts(args, "evaluation")[: CALIBRATION + args.limit]
-    lines = ([((4, chance.randint(2, 8)), chance.randint(26, 32), text[:18])] for text in texts)
+    texts = [textwrap.wrap(" ".join(filter(str.isalnum, text.split())), 17)[0] for text in texts]
+    lines = ([((4, chance.randint(2, 8)), chance.randint(26, 30), text)] for text in texts)
     x = torch.stack([_page(each, (320, 48), chance) for each in lines])
 
     def read(batch, y):

@@ -44,3 +44,14 @@ def plain_int8(model, x, **options):
 def cosine(compiled, model, x):
     with torch.no_grad():
         return torch.cosine_similarity(compiled(x).double().flatten(), model(x).double().flatten(), 0).item()
+
+
+@torch.no_grad()
+def fragile():
+    """`loud` writes a large value into all its channels, which `quiet` cancels. Its output looks healthy in 8 bits."""
+    first, loud, quiet = nn.Linear(16, 16), nn.Linear(16, 32, bias=False), nn.Linear(32, 16, bias=False)
+    loud.weight.copy_(torch.eye(16).repeat(2, 1))
+    loud.weight[16:] *= -1
+    loud.weight[:, 0] = 127
+    quiet.weight.copy_(torch.cat([torch.eye(16), -torch.eye(16)], 1))
+    return nn.Sequential(OrderedDict(first=first, loud=loud, quiet=quiet)).eval()

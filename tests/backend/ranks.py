@@ -12,6 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import torch_tpu
 from tests.harness import assert_near, small_cnn, tpu
+from tests.planted import fragile
 
 
 def main(rank, folder):
@@ -42,6 +43,14 @@ def main(rank, folder):
     assert_near(calibrate("inside", DistributedDataParallel(tpu(model)).eval(), shard), expected, 0)
     compiled = tpu(model)
     assert_near(calibrate("idle", compiled, batches * rank), expected, 0)
+
+    torch.manual_seed(1)
+    net, rows = fragile(), torch.randn(2, 64, 16)
+    with torch_tpu.calibrate(widened := tpu(net)) as table:
+        widened(rows[rank])
+    tables = [None, None]
+    distributed.all_gather_object(tables, table._text())
+    assert tables[0] == tables[1] and '"widened"' in tables[0]
 
     with pytest.raises(torch_tpu.TpuError, match="NaN"):
         calibrate("failed", compiled, [batches[0] * (torch.nan if rank else 1)])

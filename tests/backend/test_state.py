@@ -306,7 +306,7 @@ def ctrl_c():
 @pytest.mark.parametrize("stage", ["fold", "compile_graph", "run_captured"])
 def test_a_model_works_after_an_interrupt_at_any_stage(stage, monkeypatch, ctrl_c):
     model, x = nn.Sequential(nn.ReLU(inplace=True), nn.Linear(4, 4)).eval(), torch.randn(4, 4)
-    compiled, kept = calibrated(model, x), x.clone()
+    compiled, kept = calibrated(model, x, fidelity=None), x.clone()  # the check would leave it compiled
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(session, stage, lambda *_: signal.raise_signal(signal.SIGINT))
         compiled(x)

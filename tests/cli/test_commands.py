@@ -34,7 +34,7 @@ def test_check_lists_every_unsupported_layer(cli):
     assert "graph break" in cli("check nets.py:Branches --input-shape 1x3x8x8", 1).out
     save(Path(), [node("Det", "x", "a", name="one"), node("Hardmax", "a", name="two")], {"x": (2, 3, 3)})
     refused = cli.json("check model.onnx", 1)["unsupported"]
-    assert refused[0]["layer"] == "one" and "Det" in refused[0]["reason"]
+    assert refused[0]["layer"] == "one" and "det" in refused[0]["reason"]
 
 
 @pytest.mark.parametrize("memory", ["local", "ddr"])
@@ -172,7 +172,7 @@ def test_tune_writes_a_config_that_compile_and_python_accept(cli, net, x, name):
 
 def test_tune_mixes_precisions_to_reach_a_goal(cli):
     np.save("rows.npy", np.random.default_rng(0).standard_normal((16, 8)))
-    source = "nets.py:fragile -s rows.npy --input-shape 16x8"
+    source = "nets.py:fragile -s rows.npy --input-shape 16x8 --fidelity none"
     facts = cli.json(f"tune {source} --method minmax --scheme asymmetric --min-cosine 0.999 -o best.json")
     assert facts["trials"][0]["cosine"] < 0.999 <= facts["best"]["cosine"] and facts["best"]["overrides"]
     cli(f"compare {source} --config best.json --min-cosine 0.999")

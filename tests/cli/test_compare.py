@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from tests.importers.onnx_models import quantise
-from torch_tpu.compiler import pipeline
+from torch_tpu.compiler import simplify
 from torch_tpu.device_sim import reference
 from torch_tpu.fx_ir.graph import layer_of
 
@@ -58,13 +58,13 @@ def test_an_importer_fault(cli, monkeypatch):
 
 
 def test_a_folding_fault(cli, monkeypatch):
-    def wrongly(graph, fold=pipeline.fold_batch_norm):
+    def wrongly(graph, fold=simplify.fold_batch_norm):
         fold(graph)
         for node in graph.nodes:
             if "weight" in node.kwargs and layer_of(node).name == "body":
                 node.kwargs["weight"].meta["value"] = node.kwargs["weight"].meta["value"].flip(2)
 
-    monkeypatch.setattr(pipeline, "fold_batch_norm", wrongly)
+    monkeypatch.setattr(simplify, "fold_batch_norm", wrongly)
     assert divergence(cli, "nets.py:Net -s x.npy") == ("folded", "body")
 
 

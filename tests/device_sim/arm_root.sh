@@ -20,4 +20,5 @@ rm -r "$root/apt"
 version=$(readlink "$root/usr/bin/python3")
 llvmlite=$("$1" -c "import llvmlite; print(llvmlite.__version__)")
 "$1" -m pip install --quiet --target "$root/packages" --python-version "${version#python}" --only-binary :all: \
-    --platform manylinux_2_28_aarch64 --platform manylinux2014_aarch64 "llvmlite==$llvmlite" ml-dtypes numpy platformdirs
+    --platform manylinux_2_28_aarch64 --platform manylinux2014_aarch64 "llvmlite==$llvmlite" \
+    charset-normalizer ml-dtypes numpy platformdirs

@@ -72,7 +72,7 @@ def test_nothing_folds_through_a_clamp():
     ("function", "op"),
     [
         (lambda x: 2 / x, "reciprocal"),
-        (lambda x: torch.div(x, 0.3, rounding_mode="floor"), "div"),
+        (lambda x: torch.div(x, 0.3, rounding_mode="floor"), "floor"),
         (lambda x: x[:1, :1] + torch.arange(4.0).view(4, 1, 1), "add"),
         (lambda x: x * torch.inf, "mul"),
     ],

@@ -32,8 +32,8 @@ def test_refused_ops_side_by_side_share_one_trip_to_the_host():
 
 
 def test_the_results_of_one_op_are_taken_apart_where_it_runs():
-    found = stages_of(lambda x: (pair := x.sort()).values * pair.indices, {"sort"})
-    assert found == [("host", "sort", "getitem", "getitem"), ("device", "mul")]
+    found = stages_of(lambda x: (pair := x.cummax(0)).values * pair.indices, {"cummax"})
+    assert found == [("host", "cummax", "getitem", "getitem"), ("device", "mul")]
 
 
 @pytest.mark.parametrize(("refused", "side"), [(set(), "device"), ({"sin", "cos"}, "host")])

@@ -5,7 +5,7 @@ from collections import Counter
 import pytest
 from hypothesis import given, settings
 
-from tests import fuzzing
+from tests import fuzzing, scale_fuzzing
 from tests.torch_graphs import MAKERS, recipes
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'")
@@ -25,6 +25,10 @@ def sweep(fuzzer, models, count, through_dynamo):
 
 def test_a_random_model_matches_eager_and_the_reference():
     sweep(fuzzing, recipes(), 30, through_dynamo=True)
+
+
+def test_a_model_whose_scales_span_six_orders_is_right_or_warned_of_or_refused():
+    sweep(scale_fuzzing, scale_fuzzing.recipes(), 30, through_dynamo=False)
 
 
 @pytest.mark.parametrize("maker", MAKERS, ids=lambda maker: maker.__name__)

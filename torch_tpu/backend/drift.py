@@ -80,7 +80,7 @@ class InputWatch:
 
 
 def changed_attributes(now: Mapping[str, float], table: Contents) -> Iterator[str]:
-    """A complaint for each number that a graph was traced with, and that had one other value all through calibration."""
+    """A complaint for each number that a graph was traced with, and that had one other value in calibration."""
     for name, value in now.items():
         if (before := table.attributes.get(name)) is not None and before != value:
             yield (

@@ -140,12 +140,16 @@ def current_effects() -> Effects:
     if (tracer := getattr(symbolic_convert.tls, "current_tx", None)) is None:
         return Effects({}, None, {})
     changes, stored, returned = tracer.output.side_effects, {}, set[fx.Node]()
+    assigned = set[Parts]()
     for owner in changes._get_modified_vars():
         if owner.source is not None and isinstance(
             owner.mutation_type, AttributeMutationExisting | ValueMutationExisting
         ):
             name = owner.source.local_name if isinstance(owner.source, LocalCellSource) else owner.source.name
             stored.update(_tensors_under(owner, parts_of(name), changes, set()))
+            is_variable = isinstance(owner, variables.CellVariable | variables.NewGlobalVariable)
+            keys = changes.store_attr_mutations.get(owner, ())
+            assigned.update((*parts_of(name), *[key] * (not is_variable)) for key in keys)
 
     def note(value: Any) -> None:
         if node := _node_of(value):
@@ -153,7 +157,7 @@ def current_effects() -> Effects:
 
     if not tracer.output.compile_subgraph_reason.graph_break:
         variables.VariableTracker.visit(note, tracer.stack, side_effects=changes)
-    return Effects(stored, returned, {parts: x for parts, x in _attributes(tracer) if parts not in stored})
+    return Effects(stored, returned, {parts: x for parts, x in _attributes(tracer) if parts not in assigned})
 
 
 def _attributes(tracer: Any) -> Iterator[tuple[Parts, float]]:

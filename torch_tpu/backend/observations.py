@@ -18,7 +18,7 @@ from torch_tpu.quant.calibration.observer import Observation, observe
 
 
 class Collector:
-    """`failure` keeps an error that the user's loop may have swallowed. `varied` is false while every input is one value."""
+    """`failure` keeps an error that the user's loop may have swallowed. `varied` says that an input had two values."""
 
     def __init__(self) -> None:
         self.observations: dict[str, Observation] = {}

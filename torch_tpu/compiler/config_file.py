@@ -58,7 +58,7 @@ def read_config(path: PathLike) -> dict[str, Any]:
 
 
 def write_config(path: PathLike, options: Mapping[str, Any]) -> None:
-    """Writes TOML if the name ends in .toml, and JSON otherwise. Values are text, numbers, booleans or a dict of text."""
+    """Writes TOML if the name ends in .toml, and JSON otherwise. A value is a scalar, or a dict of text."""
     written = dict(options)
     for key in _PATHS:
         if key in written and not (key == "target" and written[key] in PRESETS):

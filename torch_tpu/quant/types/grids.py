@@ -156,7 +156,9 @@ class Grids:
         plain, *others = equalise.estimates(kind, channels, readers, self.policy.scheme, bits)
         best = max(others, key=lambda estimate: estimate.total, default=plain)
         least = self._least_gain(x, best.type, shared, plain.total)
-        return best if best.total - plain.total > max(least, _LEAST_GAIN_WITH_OP * (kind.dtype is DType.I16)) else plain
+        if kind.dtype is DType.I16 and not self.ranges.bits[x]:
+            least = max(least, _LEAST_GAIN_WITH_OP)
+        return best if best.total - plain.total > least else plain
 
     def _least_gain(self, x: Tensor, kind: TensorType, shared: bool, plain_snr: float) -> float:
         readers, producer = self.source.readers[x], self.source.producer.get(x)

@@ -48,7 +48,7 @@ class Check:
 
 
 def _miss(outcome: Outcome, settings: Settings) -> str:
-    cosine, where = outcome.verdict
+    cosine, where, _ = outcome.verdict
     said = (
         f"in integers, the output of {where} has a centred cosine of {cosine:.4f} with float on the calibration data, "
         f"under the fidelity goal of {settings.fidelity}."

@@ -15,7 +15,7 @@ from torch_tpu.compiler.options import Settings
 from torch_tpu.compiler.pipeline import Compiled, DeviceStage, compile_graph, fold, lower_stages
 from torch_tpu.diagnostics.similarity import centred_cosine
 from torch_tpu.frontend.roles import place_of
-from torch_tpu.fx_ir.graph import is_f32, is_random, layer_of, op_of, outputs_of, run
+from torch_tpu.fx_ir.graph import is_f32, is_random, layer_of, outputs_of, run
 from torch_tpu.ir.float_graph import FloatGraph
 from torch_tpu.quant.policy import Policy
 from torch_tpu.quant.weights.integers import WeightCache
@@ -25,15 +25,26 @@ from torch_tpu.tools.fidelity.roundings import Rounding, roundings
 _MOST_STARTS = 4  # ways into the model that are checked, such as a first step and the later ones
 _MOST_SHAPES = 3  # of each, since each takes a compilation
 _ENOUGH_ROWS = 4  # after which no other shape is compiled, and the backward pass takes no other sample
+_VOCABULARY, _COUNTABLE_ROWS = 2000, 100  # the least classes and rows at which changed winners are counted
 
 Step = Callable[[Sequence[torch.Tensor]], list[torch.Tensor]]
 
 
 class Verdict(NamedTuple):
-    """The centred cosine of the worst part of any output, and where that is."""
+    """The centred cosine of the worst part of any output, and where that is.
+
+    Scores over a vocabulary have many near ties, so their winner changes at far less noise than the cosine shows.
+    `flipped` is the share of such rows in which it did.
+    """
 
     cosine: float
     where: str
+    flipped: float = 0.0
+
+    @property
+    def loss(self) -> float:
+        """A cosine of 0.99 counts as much as 7 % of winners changed. Flips grow with the root of the noise."""
+        return max(1 - self.cosine, 2 * self.flipped**2)
 
 
 class Replay:
@@ -55,7 +66,7 @@ class Replay:
         while pending:
             if (node := pending.pop()).op != "call_function":
                 continue
-            if is_f32(node) and not (SOFT and op_of(node) in SOFT):
+            if is_f32(node):
                 yield Link(link.number, link.place if len(seen) == 1 else place_of(graph, node))
             else:
                 pending += [x for x in node.all_input_nodes if x not in seen]
@@ -102,9 +113,6 @@ class Replay:
         return [source for graph in self.graphs for _, source in lower_stages(graph)[0] if source]
 
 
-SOFT = ()
-
-
 def replays_of(kept: KeptSamples, policy: Policy) -> list[Replay]:
     """Of the commonest shapes. A call that draws random numbers has no result to hold it to."""
     replays = []
@@ -125,14 +133,17 @@ def verdict_of(replays: list[Replay], settings: Settings, cache: WeightCache) ->
         results = replay.run(settings, cache)
         if all(stage.trained and not stage.gaps for stage in replay.stages):  # it rounds only as it was trained to
             continue
-        for expected, actual in zip(replay.expected, results, strict=True):
-            for end, x, y in zip(replay.ends, expected, actual, strict=True):
+        for wanted, got in zip(replay.expected, results, strict=True):
+            for end, x, y in zip(replay.ends, wanted, got, strict=True):
                 pairs[replay.name(end), end, x.shape[1:]].append((x, y))
-    verdicts = [Verdict(1.0, "")]
+    verdicts, flipped = [Verdict(1.0, "")], 0.0
     for (name, *_), found in pairs.items():
-        cosine, part = centred_cosine(*(torch.cat(torch.atleast_1d(side)).numpy() for side in zip(*found, strict=True)))
+        expected, actual = (torch.cat(torch.atleast_1d(side)).numpy() for side in zip(*found, strict=True))
+        cosine, part = centred_cosine(expected, actual)
         verdicts.append(Verdict(cosine, f"{name}{part}"))
-    return min(verdicts)
+        if (classes := expected.shape[-1]) >= _VOCABULARY and expected.size >= _COUNTABLE_ROWS * classes:
+            flipped = max(flipped, float(np.mean(expected.argmax(-1) != actual.argmax(-1))))
+    return min(verdicts)._replace(flipped=flipped)
 
 
 def _rows(samples: Sequence[Sample]) -> int:

@@ -42,11 +42,8 @@ class Rounding(NamedTuple):
 
 def roundings(source: FloatGraph, graph: Graph, policy: Policy) -> list[Rounding]:
     """`graph` is the source in its final types. What a trained quantiser rounds is the model's own doing."""
-    ranges, target, steps = (
-        Ranges(source, policy),
-        policy.target,
-        [op for op in graph.walk() if not isinstance(op, Scan)],
-    )
+    ranges, target = Ranges(source, policy), policy.target
+    steps = [op for op in graph.walk() if not isinstance(op, Scan)]
     real = {x.name: x for x in source.notes.layers if x.dtype.is_float}
     readers, writers = defaultdict(list), {op.output: op for op in steps}
     for op in steps:
@@ -71,8 +68,12 @@ def roundings(source: FloatGraph, graph: Graph, policy: Policy) -> list[Rounding
         more = sum(op_cycles(op, target, 2) - op_cycles(op, target) for op in affected)
         return more + _SPILLED * x.nbytes / target.memories[DDR].bytes_per_cycle + 1
 
+    remainders = [op for op in steps if op.output.name not in real and op.terms == 2]
+    halves = {x for op in remainders for x in (op.inputs[1], op.output)}  # of a wide tensor: together they are exact
     found = []
     for x in (*(port.tensor for port in graph.inputs), *(op.output for op in steps if not op.passes_values)):
+        if x in halves:
+            continue
         if x.dtype in _WIDER and (held := node_of(x)) and held not in ranges.carried and held not in ranges.whole:
             found.append(Rounding(source.layer(held), source.notes.origins[held], _WIDER[x.dtype], price(x), x.type))
     for op in steps:
@@ -80,7 +81,8 @@ def roundings(source: FloatGraph, graph: Graph, policy: Policy) -> list[Rounding
         if y and op.matrix and op.matrix.dtype in (DType.I4, DType.I8) and not source.trained:
             origin = source.notes.origins.get(y, Origin(source.layer(y), None, True))
             variance = _weight_noise(ranges, source.producer[y], op)
-            found.append(Rounding(source.layer(y), origin, 16, op_cycles(op, target), variance=variance))
+            cycles = op_cycles(op, target, 2 // op.inputs[0].dtype.itemsize)  # its input is likely to have 16 bits too
+            found.append(Rounding(source.layer(y), origin, 16, cycles, variance=variance))
     return found
 
 

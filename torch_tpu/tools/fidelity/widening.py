@@ -15,16 +15,17 @@ from torch_tpu.tools.fidelity.cycles import layer_cycles
 from torch_tpu.tools.fidelity.replay import Replay, Verdict, verdict_of
 
 _MOST_TRIALS = 6
-# A model that misses the goal is fragile, and the few samples are ones that calibration saw. So its loss, which is one
-# less the cosine, is brought this many times below the goal's: at any price, and then where it is cheap.
-_SAFE_MARGIN, _CHEAP_MARGIN = 2.0, 30.0
+# A model that misses the goal is fragile, and the few samples are ones that calibration saw. So its loss is brought
+# this many times below the goal's: at any price, and then where it is cheap.
+_SAFE_MARGIN, _CHEAP_MARGIN = 2.0, 20.0
 _CHEAP = 0.5  # the share of the noise that must go, for each share of the cycles that it adds
-_CHEAP_FOR_WEIGHTS = 4.0  # they cost memory too
-_LEAST_GAIN = 1.25  # by which a dearer trial must divide the loss to be kept
+_BUDGET = 0.8  # of the cycles that 16 bits for every tensor would add; past that nothing is cheap
+_SLIGHT = 0.1  # of the mean share: to mend less is not worth a line in the table
+_LEAST_GAIN = 1.1  # by which a dearer trial must divide the loss to be kept
 
 
 class Loss(NamedTuple):
-    """A `share` of the outputs' noise, and the share of the cycles that mending it would add."""
+    """A `share` of the outputs' noise, and the cycles that mending it would add."""
 
     widening: Widening
     layer: Layer
@@ -43,62 +44,77 @@ class Outcome(NamedTuple):
     culprit: Loss | None = None
 
 
-def with_widenings(settings: Settings, widenings: tuple[Widening, ...]) -> Settings:
+class _Account:
+    """The estimated `cycles` of the graphs as they are widened, and the `most` that cheap widenings may bring."""
+
+    def __init__(self, cycles: float, losses: Sequence[Loss]) -> None:
+        to_int16 = (each.price for each in losses if each.widening.bits == 16 and not each.widening.of_weights)
+        self.cycles, self.most = cycles, cycles + _BUDGET * sum(to_int16)
+
+    def choose(self, losses: list[Loss], loss: float, allowed: float) -> list[Widening]:
+        """`loss` is the measured one, which the estimates only share out."""
+        chosen, left = [], 1.0
+        for each in sorted(losses, key=lambda each: -each.worth):
+            is_cheap = each.worth * self.cycles > _CHEAP * left and self.cycles + each.price <= self.most
+            is_due = left * loss > allowed / (_CHEAP_MARGIN if is_cheap else _SAFE_MARGIN)
+            if is_due and each.widening.share * len(losses) > _SLIGHT * left:
+                chosen.append(each.widening._replace(share=float(f"{each.widening.share:.2g}")))
+                left -= each.widening.share
+                self.cycles += each.price
+        return chosen
+
+
+def widen(replays: list[Replay], settings: Settings, cache: WeightCache, goal: float) -> Outcome:
+    """Raises if the graphs cannot be compiled even before any widening."""
+    allowed, account = 1 - goal, None
+    best = latest = Outcome((), verdict_of(replays, settings, cache))
+    if best.verdict.loss <= allowed:
+        return best
+    probed = list({replay.start: replay for replay in reversed(replays)}.values())
+    for _ in range(_MOST_TRIALS):
+        losses = _losses(probed, _with(settings, latest.widenings))
+        if best is latest:
+            best = latest = latest._replace(culprit=max(losses, key=lambda loss: loss.widening.share, default=None))
+        account = account or _Account(_cycles(probed, settings), losses)
+        mendable = [loss for loss in losses if _may_widen(loss, settings, latest.widenings)]
+        if not (chosen := account.choose(mendable, latest.verdict.loss, allowed)):
+            break
+        widenings = strongest((*latest.widenings, *chosen))
+        try:
+            latest = Outcome(widenings, verdict_of(replays, _with(settings, widenings), cache), best.culprit)
+        except TpuError:  # the target's memory cannot hold a tile of the wider tensors
+            break
+        if latest.verdict.loss <= allowed < best.verdict.loss or latest.verdict.loss * _LEAST_GAIN < best.verdict.loss:
+            best = latest
+        elif best.verdict.loss <= allowed:
+            break
+        if best.verdict.loss < 2 * allowed / _CHEAP_MARGIN:  # near enough not to pay for another trial
+            break
+    return best
+
+
+def _with(settings: Settings, widenings: tuple[Widening, ...]) -> Settings:
     assert settings.policy.calibration is not None
     table = replace(settings.policy.calibration, widenings=widenings)
     return replace(settings, policy=replace(settings.policy, calibration=table))
 
 
-def widen(replays: list[Replay], settings: Settings, cache: WeightCache, goal: float) -> Outcome:
-    """Raises if the graphs cannot be compiled even before any widening."""
-    allowed = 1 - goal
-    best = latest = Outcome((), verdict_of(replays, settings, cache))
-    if best.verdict.cosine >= goal:
-        return best
-    for _ in range(_MOST_TRIALS):
-        losses = _losses(replays, with_widenings(settings, latest.widenings))
-        if best is latest:
-            best = latest = latest._replace(culprit=max(losses, key=lambda loss: loss.widening.share, default=None))
-        mendable = [loss for loss in losses if _may_widen(loss, settings, latest.widenings)]
-        if not (chosen := _chosen(mendable, 1 - latest.verdict.cosine, allowed)):
-            break
-        widenings = strongest((*latest.widenings, *chosen))
-        try:
-            latest = Outcome(widenings, verdict_of(replays, with_widenings(settings, widenings), cache), best.culprit)
-        except TpuError:  # the target's memory cannot hold a tile of the wider tensors
-            break
-        reaches = latest.verdict.cosine >= goal > best.verdict.cosine
-        if reaches or (1 - latest.verdict.cosine) * _LEAST_GAIN < 1 - best.verdict.cosine:
-            best = latest
-        elif best.verdict.cosine >= goal:
-            break
-        if 1 - best.verdict.cosine < allowed / _CHEAP_MARGIN * _LEAST_GAIN:
-            break
-    return best
+def _cycles(replays: list[Replay], settings: Settings) -> float:
+    graphs = (stage.graph for replay in replays for stage in replay.stages)
+    return sum(count for graph in graphs for _, count in layer_cycles(graph, settings.policy.target))
 
 
 def _losses(replays: list[Replay], settings: Settings) -> list[Loss]:
     """Of the roundings of one tensor only the coarsest can be mended next."""
-    policy, replays = settings.policy, list({replay.start: replay for replay in reversed(replays)}.values())
-    found = [pair for replay in replays for pair in replay.noises(policy)]
+    found = [pair for replay in replays for pair in replay.noises(settings.policy)]
     noise = sum(power for _, power in found) or 1.0
-    cycles = (
-        sum(
-            count
-            for replay in replays
-            for stage in replay.stages
-            for _, count in layer_cycles(stage.graph, policy.target)
-        )
-        or 1.0
-    )
     losses: dict[tuple[str, bool], Loss] = {}
     for rounding, power in sorted(found, key=lambda pair: pair[0].bits):
-        widening, layer, price = losses.get(rounding.name) or Loss(
-            Widening(*rounding.name, rounding.bits, 0.0), rounding.layer, 0.0
-        )
+        fresh = Loss(Widening(*rounding.name, rounding.bits, 0.0), rounding.layer, 0.0)
+        widening, layer, price = losses.get(rounding.name, fresh)
         if rounding.bits == widening.bits:
             widening = widening._replace(share=widening.share + power / noise)
-            losses[rounding.name] = Loss(widening, layer, price + rounding.cycles / cycles)
+            losses[rounding.name] = Loss(widening, layer, price + rounding.cycles)
     return list(losses.values())
 
 
@@ -107,17 +123,3 @@ def _may_widen(loss: Loss, settings: Settings, done: Sequence[Widening]) -> bool
     needed = DType.I32 if asked.of_weights or asked.bits > 16 else DType.I16
     is_new = not any(each[:2] == asked[:2] and each.bits >= asked.bits for each in done)
     return is_new and needed in limits.storages and settings.policy.is_free(loss.layer)
-
-
-def _chosen(losses: list[Loss], loss: float, allowed: float) -> list[Widening]:
-    """`loss` is the measured one, which the estimates only share out."""
-    chosen, left, cycles = [], 1.0, 1.0
-    for each in sorted(
-        losses, key=lambda each: -each.worth / (_CHEAP_FOR_WEIGHTS / _CHEAP if each.widening.of_weights else 1)
-    ):
-        bar = _CHEAP_FOR_WEIGHTS if each.widening.of_weights else _CHEAP
-        is_cheap = left * loss > allowed / _CHEAP_MARGIN and each.worth * cycles > bar * left
-        if each.widening.share and (is_cheap or left * loss > allowed / _SAFE_MARGIN):
-            chosen.append(each.widening._replace(share=float(f"{each.widening.share:.2g}")))
-            left, cycles = left - each.widening.share, cycles + each.price
-    return chosen
