@@ -30,7 +30,7 @@ def llama():
 
 def _compiled(model, **calibration):
     model = copy.deepcopy(model)
-    model.forward = tpu(model.forward, fallback="error")
+    model.forward = tpu(model.forward, fallback="error", fidelity=None)  # the check would leave its own program
     with torch.no_grad(), torch_tpu.calibrate(model.forward):
         model(torch.randint(64, (16, 12)), **calibration)
     return model

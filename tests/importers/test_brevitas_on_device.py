@@ -277,3 +277,10 @@ def test_unsupported_quantiser_is_refused_by_compile():
     model = settle(nn.Sequential(entry(float_to_int_impl_type="ceil")), IMAGE)
     with pytest.raises(torch_tpu.TpuError, match=r"0\.act_quant.*CeilSte"):
         torch.compile(model, backend="tpu")(torch.randn(2, *IMAGE))
+
+
+def test_two_quantisers_with_one_grid_and_two_roundings_share_no_result():
+    grid = {"scaling_impl_type": "const", "min_val": -4.0, "max_val": 4.0}
+    nearest, floor = (qnn.QuantIdentity(float_to_int_impl_type=name, **grid) for name in ("round", "floor"))
+    model, x = Model(lambda m, x: (m.nearest(x), m.floor(x)), nearest=nearest, floor=floor), torch.randn(4000)
+    torch.testing.assert_close(on_device(model)(x), model(x), rtol=0, atol=1e-6)

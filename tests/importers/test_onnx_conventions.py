@@ -85,7 +85,8 @@ def test_a_weights_channel_with_a_zero_or_negative_scale(odd, tmp_path):
     nodes = [node("QuantizeLinear", "x s z", "xq"), node("DequantizeLinear", "xq s z", "a")]
     nodes += [node("DequantizeLinear", "w ws", "b", axis=0), node("Gemm", "a b bias", "c", transB=1)]
     nodes += [node("QuantizeLinear", "c s z", "cq"), node("DequantizeLinear", "cq s z")]
-    module = require_runtime_result(tmp_path, nodes, x := noise(4, 8), constants | {"bias": [0.0, 1.0, 2.0]})
+    constants["bias"] = [0.0002, 1.0002, 2.0002]  # sums are multiples of 0.0005, so this keeps each off a tie
+    module = require_runtime_result(tmp_path, nodes, x := noise(4, 8), constants)
     x = torch.from_numpy(x)
     torch.testing.assert_close(integer_program(on_device(module), x)(x), module(x), rtol=0, atol=0.051)
 

@@ -56,7 +56,7 @@ def test_a_loud_channel_moves_into_the_weights(precision):
     model, x = with_outlier("output"), pictures(16)
     compiled = calibrated(model, x, precision=precision)
     assert cosine(compiled, model, pictures()) > 0.999
-    assert cosine(calibrated(model, x, precision=precision, equalise=False), model, x) < 0.99
+    assert cosine(calibrated(model, x, precision=precision, equalise=False, fidelity=None), model, x) < 0.99
     assert_device_equals_reference(torch_tpu.export(compiled, x), x)
 
 

@@ -58,7 +58,7 @@ def test_cuts_give_the_modules_results(depth, precision, tolerance):
         ({"pixel_input": {"layout": "hwc"}}, "nhwc"),
         ({"pixel_input": {"means": 0.5}}, "'mean'"),
         ({"pixel_input": True}, "Pass"),
-        ({"integer_outputs": True}, "computed in float"),
+        ({"integer_outputs": True}, "held in float"),
         ({"cut_at": "stme"}, "'stem'"),
     ],
 )

@@ -124,7 +124,7 @@ def test_a_class_is_judged_by_the_scores_before_it():
 )
 def test_a_fixed_precision_is_kept_and_one_warning_names_the_layer(options, remedy):
     model, x = fragile(), torch.randn(64, 16)
-    with pytest.warns(UserWarning, match=rf"centred cosine of 0\.\d+ .* arises in loud.*{remedy}") as said:
+    with pytest.warns(UserWarning, match=rf"centred cosine of 0\.\d+ .* arises in .*loud.*{remedy}") as said:
         compiled, _ = calibrated(model, batches(), **options)
         compiled(x)
     assert len(said) == 1 and set(torch_tpu.explain(compiled, x).precisions.values()) == {"int8"}

@@ -33,11 +33,11 @@ class _Watched(NamedTuple):
     def complaint(self, x: torch.Tensor) -> str | None:
         values = x.numpy().ravel("K")
         glanced = values[:: len(values) // _GLANCED | 1]
-        least, most = glanced.min(), glanced.max()
+        least, most = float(glanced.min()), float(glanced.max())
         if self.low <= least and most <= self.high and max(most, -least) >= self.quiet:
             return None
-        least, most = values.min(), values.max()
-        if np.count_nonzero((values < self.low) | (values > self.high)) > _MOST_OUTSIDE * len(values):
+        least, most = float(values.min()), float(values.max())
+        if np.count_nonzero((values < np.float64(self.low)) | (values > np.float64(self.high))) > _MOST_OUTSIDE * len(values):
             effect = "so much of it is clipped"
         elif max(most, -least) < self.quiet and np.count_nonzero(values) >= _LEAST_VALUES and self._is_rare(values):
             effect = "so most of its detail is rounded away"
@@ -57,18 +57,18 @@ class _Watched(NamedTuple):
 
 
 class InputWatch:
-    """For the float inputs of one graph at `positions` among its arguments. It goes quiet once it has spoken."""
+    """For the float inputs of one graph that have `names`, by position. It goes quiet once it has spoken."""
 
-    def __init__(self, captured: Captured, positions: set[int], table: Contents, say: Callable[[str], None]) -> None:
+    def __init__(self, captured: Captured, names: dict[int, str], table: Contents, say: Callable[[str], None]) -> None:
         self._say, self._watched = say, list[_Watched]()
         trace = captured.trace
         for place, (position, node) in enumerate(zip(trace.positions, inputs_of(trace.graph), strict=True)):
             layer, is_state = layer_of(node), "carried" in node.meta or position in trace.mutated
             entry = table.entries.get(layer.key)
-            if position in positions and is_f32(node) and entry and not entry.seen.infinite and not is_state:
+            if position in names and is_f32(node) and entry and not entry.seen.infinite and not is_state:
                 low, high = min(entry.seen.minimum, 0.0), max(entry.seen.maximum, 0.0)
                 limits = low - (high - low) / 2, high + (high - low) / 2, max(high, -low) * _QUIET
-                self._watched.append(_Watched(place, layer.name, entry.seen, *limits))
+                self._watched.append(_Watched(place, names[position] or layer.name, entry.seen, *limits))
 
     def run(self, runner: Runner, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         for watched in self._watched:

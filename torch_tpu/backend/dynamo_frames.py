@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import fx
+from torch._C._dynamo.guards import DictGuardManager
 from torch._dynamo import bytecode_transformation as bytecode
 from torch._dynamo import exc, symbolic_convert, variables
 from torch._dynamo.guards import GuardBuilder
@@ -87,9 +88,10 @@ def _lasting(guard: Guard, output: Any) -> Guard:
 def _guard(source: Source, feature: Callable[[Any], Any]) -> Guard:
     def add(builder: Any, guard: Guard) -> None:
         expected = feature(builder.get(guard))
-        builder.get_guard_manager(guard).add_lambda_guard(
-            lambda x: feature(x) == expected, [f"kind of {guard.name}"], None
-        )
+        manager, name, check = builder.get_guard_manager(guard), guard.name, feature
+        if isinstance(manager, DictGuardManager):  # it takes no check of its own, so the frame's variables do
+            manager, check = builder.guard_manager.root, lambda given: feature(given[source.local_name])  # type: ignore
+        manager.add_lambda_guard(lambda x: check(x) == expected, [f"kind of {name}"], None)
 
     return Guard(source, add)
 

@@ -19,7 +19,7 @@ from torch_tpu.backend.dynamo_graph import Captured, Context, Counts, Segment
 from torch_tpu.backend.eager_gaps import Visit, eager_code
 from torch_tpu.backend.eager_semantics import run_captured
 from torch_tpu.backend.kept_samples import Recording
-from torch_tpu.backend.module_paths import ModelNames, check_size, port_names, reachable, unwrapped
+from torch_tpu.backend.module_paths import ModelNames, check_size, parameter_names, port_names, reachable, unwrapped
 from torch_tpu.backend.observations import Collector
 from torch_tpu.backend.plain_copies import Copies, Copy, warn_of_unconverted
 from torch_tpu.backend.shape_cache import Site, Variant
@@ -109,6 +109,13 @@ class Session:
         if self.root is None:
             return ModelNames(reachable(self.eager, args, kwargs or {}))
         return ModelNames({"": self.root}, port_names(self.root, args, kwargs or {}))
+
+    def by_name(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+        """A call's arguments, by what the model calls them."""
+        ports, _ = getattr(self.root, "_tpu_ports", ((), ()))
+        names = [*(ports or parameter_names(self.eager if self.root is None else self.root.forward))]
+        names += [f"input_{number}" for number in range(len(names), len(args))]
+        return {**dict(zip(names, args, strict=False)), **kwargs}
 
     def snapshot(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Snapshot:
         """Of all that a call with these arguments may change."""
@@ -372,8 +379,12 @@ class Call:
             return None
         for complaint in changed_attributes(site.segment.attributes, policy.calibration):
             notices.say_once("attribute", complaint)
-        passed = {id(x) for _, x in tensors_in([self.args, self.kwargs])}
-        given = {n for n, x in enumerate(args) if id(x) in passed or not (self.visits or n in site.names)}
+        passed = {id(x): path for path, x in tensors_in(self.session.by_name(self.args, self.kwargs))}
+        given = {
+            position: passed.get(id(x), "")
+            for position, x in enumerate(args)
+            if id(x) in passed or not (self.visits or position in site.names)
+        }
         variant.watch = InputWatch(variant.captured, given, policy.calibration, partial(notices.say_once, "input"))
         return variant.watch
 

@@ -39,7 +39,7 @@ def _grid_sample(t: Recorder, x: Tensor, grid: Tensor, mode: int, padding: int, 
                 own = _weights(at - below, kind)
                 weights = own if weights is None else (weights[..., None] * own[..., None, :]).flatten(-2)
         near = functional.embedding(rows, image.reshape(math.prod(image.shape[:-1]), channels))
-        y = near if weights is None else weights[..., None, :] @ near
+        y = near if weights is None else weights[..., None, :].to(near.dtype) @ near
         return y.reshape(*grid.shape[:-1], channels).movedim(-1, 1).contiguous()
 
 

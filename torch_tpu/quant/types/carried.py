@@ -11,6 +11,7 @@ from torch_tpu.quant.scales import magnitude_of, real_range
 from torch_tpu.quant.types.bounds import EVERYTHING, Known, hull, telling, worst_case
 
 FINE_ENOUGH = 256  # the greatest magnitude at which 16 bits still serve an exponential or a table
+_MOST_WHOLE = 2**24  # f32 holds every integer up to here
 
 
 def pinned_type(op: ops.Op, pinned: Mapping[Tensor, TensorType]) -> TensorType | None:
@@ -33,8 +34,9 @@ def carries(op: ops.Op, source: FloatGraph, carried: Mapping[Tensor, bool], inte
     if not source.trained or not all(x in carried for x in given):
         return None
     if not given:
-        small_integers = not first.dtype.is_float and first.type.magnitude <= 2**15
-        return (small_integers or first in source.notes.weight_steps) or None
+        if first.dtype.is_float:
+            return first in source.notes.weight_steps or None
+        return first.type.magnitude <= 2**15 if first.type.magnitude <= _MOST_WHOLE else None
     return _through(op, all(carried[x] for x in given), source, intervals)
 
 

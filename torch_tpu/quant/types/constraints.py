@@ -164,7 +164,8 @@ class Constraints:
         if name == "auto":
             integers = [name for name in PRECISIONS if name in offered and name not in FLOATS]
             floats = [name for name in FLOATS if name in offered]
-            ready = op.output in self.ranges.carried or self.policy.calibration is not None
+            decisive = op.inputs[0] if op.reads is Reads.STEPS else op.output  # an integer has no range to carry
+            ready = decisive in self.ranges.carried or self.policy.calibration is not None
             name = (integers + floats if ready else floats + integers)[0]
         unbounded = op.output in notes.from_ids and (name in FLOATS or not self.limits.generous)
         if (unbounded or op.output in notes.exact) and "f32" in offered and self.limits.float_edges:

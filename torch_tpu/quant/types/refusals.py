@@ -10,7 +10,7 @@ from torch_tpu.ir import ops
 from torch_tpu.ir.errors import TpuError
 from torch_tpu.ir.float_graph import FloatGraph, reals
 from torch_tpu.ir.tensors import Tensor
-from torch_tpu.quant.scales import magnitude_of
+from torch_tpu.quant.scales import WIDE_STEPS, magnitude_of
 from torch_tpu.quant.types.bounds import Interval
 from torch_tpu.quant.types.constraints import EXACT, Constraints
 from torch_tpu.quant.types.ranges import Ranges
@@ -74,6 +74,16 @@ def check_join(constraints: Constraints, op: ops.Op, ratio: float) -> None:
     if any(part.data is not None for part in reals(op)):
         raise TpuError(message)
     warnings.warn(message, Collapse, stacklevel=2)
+
+
+def check_rounding(ranges: Ranges, op: ops.Op) -> None:
+    """Of a float to an integer. With a step above one, no value near it would come out right."""
+    x = op.inputs[0]
+    if op.reads is ops.Reads.STEPS and x in ranges.entries and (size := ranges.magnitude(x)) > WIDE_STEPS:
+        raise TpuError(
+            f"{ranges.source.layer(op.output)}: it rounds values as large as {size:.0e}, and integers reach "
+            f"{WIDE_STEPS:.0e}. Clamp them first."
+        )
 
 
 def check_cancellation(constraints: Constraints, op: ops.Op) -> None:

@@ -238,6 +238,7 @@ class _Solver:
 
     def _integer(self, op: ops.Op) -> tuple[list[Grid | None], Grid]:
         refusals.check_cancellation(self.constraints, op)
+        refusals.check_rounding(self.ranges, op)
         kinds: dict[int, TensorType] = {}
         for index, x in enumerate(op.inputs):
             if x.dtype.is_float and x.data is None:
@@ -270,6 +271,8 @@ class _Solver:
         may_be_wide = not (has_wide and op.reads in (ops.Reads.CURVES, ops.Reads.PRODUCTS))
         if is_wide and matrix and may_be_wide and self.constraints.splits(op, x):
             self.solution.halves[op] = Halves(index, grids.wide(op.output))
+            return grids.wide(x)
+        if op.reads_wide and may_be_wide and now.dtype is DType.I64:  # its bound is loose, and calibration's is not
             return grids.wide(x)
         if op.reads_wide and may_be_wide and now.dtype is DType.I32 and fits and (is_wide or not constraint.steps):
             return now

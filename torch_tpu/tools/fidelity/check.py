@@ -9,6 +9,7 @@ from torch_tpu.backend.kept_samples import KeptSamples
 from torch_tpu.backend.session import Session
 from torch_tpu.compiler.options import Settings
 from torch_tpu.ir.errors import TpuError
+from torch_tpu.ir.precisions import FLOATS
 from torch_tpu.quant.calibration.contents import Contents, strongest
 from torch_tpu.tools.fidelity.replay import Replay, Verdict, replays_of
 from torch_tpu.tools.fidelity.widening import Outcome, widen
@@ -50,7 +51,7 @@ class Check:
 def _miss(outcome: Outcome, settings: Settings) -> str:
     cosine, where, _ = outcome.verdict
     said = (
-        f"in integers, the output of {where} has a centred cosine of {cosine:.4f} with float on the calibration data, "
+        f"in integers, the output of {where} has a centred cosine of {cosine:.{len(str(settings.fidelity))}f} with float on the calibration data, "
         f"under the fidelity goal of {settings.fidelity}."
     )
     if culprit := outcome.culprit:
@@ -61,14 +62,15 @@ def _miss(outcome: Outcome, settings: Settings) -> str:
 
 def _remedy(outcome: Outcome, settings: Settings) -> str:
     policy, layer = settings.policy, outcome.culprit and outcome.culprit.layer
-    precision = (layer and policy.override(layer)) or policy.precision
-    if precision == "w4a8":
+    override = policy.override(layer) if layer else None
+    if (override or policy.precision) == "w4a8":
         return "torch_tpu.refine recovers much of what four-bit weights lose, and precision='auto' gives them eight."
-    if layer and policy.override(layer):
-        return f"Remove the override that holds it to {precision}, and calibrate again."
-    if precision != "auto":
+    if override and override not in FLOATS:
+        return f"Remove the override that holds it to {override}, and calibrate again."
+    if policy.precision != "auto":
         return "With precision='auto', calibration widens the layers that need it."
     if "f32" in policy.target.precisions:
-        kept = f"Keep that layer in float, with overrides={{{layer.name!r}: 'f32'}}, or let " if layer else "Let "
-        return f"{kept}torch_tpu.search_precision find all that need it."
+        names = outcome.culprit.names if outcome.culprit else ()
+        kept = f"Keep that in float, with overrides={dict.fromkeys(names, 'f32')}, or let " if names else "Let "
+        return f"{kept}torch_tpu.search_precision find all the layers that need float."
     return "torch_tpu.refine may recover some of it, as may training with torch_tpu.Quantizer, or a target with float."

@@ -70,7 +70,7 @@ class Probe:
 
     def _errors(self, node: fx.Node, y: torch.Tensor) -> Iterator[tuple[int, torch.Tensor]]:
         """The error that each rounding leaves in this node. For weights it is a deviation for each channel."""
-        for number, (_, origin, _, _, kind, variance) in self._by_key.get(layer_of(node).key, ()):
+        for number, (_, origin, *_, kind, variance) in self._by_key.get(layer_of(node).key, ()):
             axis = origin.order[-1] if origin.order else None
             yield number, _along(np.sqrt(variance), y, axis) if kind is None else _rounding_error(y, kind, axis)
         x = self._table_inputs.get(operand(node)) if isinstance(node.target, Pointwise) else None

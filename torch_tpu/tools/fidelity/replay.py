@@ -20,7 +20,7 @@ from torch_tpu.ir.float_graph import FloatGraph
 from torch_tpu.quant.policy import Policy
 from torch_tpu.quant.weights.integers import WeightCache
 from torch_tpu.tools.fidelity.noise_gains import Probe
-from torch_tpu.tools.fidelity.roundings import Rounding, roundings
+from torch_tpu.tools.fidelity.roundings import Rounding, narrow_keys, roundings
 
 _MOST_STARTS = 4  # ways into the model that are checked, such as a first step and the later ones
 _MOST_SHAPES = 3  # of each, since each takes a compilation
@@ -101,6 +101,10 @@ class Replay:
             probe = Probe(found, sample.rows)
             probed.append(probe.noise_at(partial(self._through, sample, [*map(probe.watching, self.graphs)])))
         return zip(found, np.mean(probed, 0).tolist(), strict=True)
+
+    def narrow_keys(self, policy: Policy) -> set[str]:
+        pairs = zip(self._sources, self.stages, strict=True)
+        return {key for source, stage in pairs for key in narrow_keys(source, stage.graph, policy)}
 
     def _through(self, sample: Sample, steps: Sequence[Step]) -> list[torch.Tensor]:
         made: list[list[torch.Tensor]] = []

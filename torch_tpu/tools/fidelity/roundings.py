@@ -24,13 +24,15 @@ _SPILLED = 0.25  # the share of tensors' bytes that is taken to cross to DDR
 class Rounding(NamedTuple):
     """A tensor that is rounded to `type`, or a layer whose weights add noise of a `variance` to each output channel.
 
-    `origin` is the node at which that shows, and `bits` would mend it, for so many more `cycles`.
+    `origin` is the node at which that shows, and `bits` would mend it, for so many more `cycles`. In float it
+    would be gone if the layers of these `names` were.
     """
 
     layer: Layer
     origin: Origin
     bits: int
     cycles: float
+    names: tuple[str, ...]
     type: TensorType | None = None
     variance: np.ndarray | None = None
 
@@ -50,14 +52,18 @@ def roundings(source: FloatGraph, graph: Graph, policy: Policy) -> list[Rounding
         for x in dict.fromkeys(op.inputs):
             readers[x].append(op)
 
+    def is_node(x: Tensor) -> bool:
+        origin = source.notes.origins.get(real.get(x.name, x))
+        return origin is not None and origin.order is not None
+
     def node_of(x: Tensor) -> Tensor | None:
-        """The node's tensor whose values this one holds, through copies and conversions."""
-        while (origin := source.notes.origins.get(real.get(x.name, x))) is None or origin.order is None:
-            op = writers.get(x)
-            if op is None or not (op.passes_values or x.name not in real):
-                return None
-            x = op.inputs[0]
-        return real.get(x.name)
+        """The node's tensor whose values this one holds, through copies and conversions before it or after it."""
+        before = after = x
+        while not is_node(before) and (op := writers.get(before)) and (op.passes_values or before.name not in real):
+            before = op.inputs[0]
+        while not is_node(after) and (op := next(iter(readers[after]), None)) and op.copies and len(op.inputs) == 1:
+            after = op.output
+        return next((real[each.name] for each in (before, after) if is_node(each)), None)
 
     def price(x: Tensor) -> float:
         """Of twice the bits: in the ops that compute with it, in a vector op that writes it, and in traffic."""
@@ -75,15 +81,25 @@ def roundings(source: FloatGraph, graph: Graph, policy: Policy) -> list[Rounding
         if x in halves:
             continue
         if x.dtype in _WIDER and (held := node_of(x)) and held not in ranges.carried and held not in ranges.whole:
-            found.append(Rounding(source.layer(held), source.notes.origins[held], _WIDER[x.dtype], price(x), x.type))
+            around = [held, *(real[op.output.name] for op in _computing(x, readers) if op.output.name in real)]
+            names = tuple(dict.fromkeys(source.layer(y).name for y in around if y in source.producer))
+            origin = source.notes.origins[held]
+            found.append(Rounding(source.layer(held), origin, _WIDER[x.dtype], price(x), names, x.type))
     for op in steps:
         y = real.get(op.output.name)
         if y and op.matrix and op.matrix.dtype in (DType.I4, DType.I8) and not source.trained:
             origin = source.notes.origins.get(y, Origin(source.layer(y), None, True))
             variance = _weight_noise(ranges, source.producer[y], op)
             cycles = op_cycles(op, target, 2 // op.inputs[0].dtype.itemsize)  # its input is likely to have 16 bits too
-            found.append(Rounding(source.layer(y), origin, 16, cycles, variance=variance))
+            found.append(Rounding(source.layer(y), origin, 16, cycles, (source.layer(y).name,), variance=variance))
     return found
+
+
+def narrow_keys(source: FloatGraph, graph: Graph, policy: Policy) -> set[str]:
+    """Of every tensor that has 8 bits and may have more, those inside a layer too."""
+    narrow = {x.name for op in graph.walk() for x in op.inputs if x.dtype is DType.U8}
+    layers = source.notes.layers.items()
+    return {source.key(x) for x, layer in layers if x.name in narrow and x.dtype.is_float and policy.is_free(layer)}
 
 
 def _computing(x: Tensor, readers: dict[Tensor, list[ops.Op]]) -> Iterator[ops.Op]:

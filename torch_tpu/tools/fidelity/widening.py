@@ -25,10 +25,11 @@ _LEAST_GAIN = 1.1  # by which a dearer trial must divide the loss to be kept
 
 
 class Loss(NamedTuple):
-    """A `share` of the outputs' noise, and the cycles that mending it would add."""
+    """A `share` of the outputs' noise, and the cycles that mending it would add. `names` are its `Rounding`'s."""
 
     widening: Widening
     layer: Layer
+    names: tuple[str, ...]
     price: float
 
     @property
@@ -71,13 +72,18 @@ def widen(replays: list[Replay], settings: Settings, cache: WeightCache, goal: f
     if best.verdict.loss <= allowed:
         return best
     probed = list({replay.start: replay for replay in reversed(replays)}.values())
-    for _ in range(_MOST_TRIALS):
-        losses = _losses(probed, _with(settings, latest.widenings))
+    for trial in range(_MOST_TRIALS):
+        losses, estimate = _losses(probed, _with(settings, latest.widenings))
         if best is latest:
             best = latest = latest._replace(culprit=max(losses, key=lambda loss: loss.widening.share, default=None))
         account = account or _Account(_cycles(probed, settings), losses)
         mendable = [loss for loss in losses if _may_widen(loss, settings, latest.widenings)]
-        if not (chosen := account.choose(mendable, latest.verdict.loss, allowed)):
+        # After a trial that fell short, a few overrated sources must not hide the rest again.
+        fell_short = trial > 0 and latest.verdict.loss > allowed
+        chosen = account.choose(mendable, max(latest.verdict.loss, estimate * fell_short), allowed)
+        if latest.verdict.loss > allowed and (not chosen or trial == _MOST_TRIALS // 2):
+            chosen += _all_to_16_bits(probed, settings, latest.widenings)
+        if not chosen:
             break
         widenings = strongest((*latest.widenings, *chosen))
         try:
@@ -93,6 +99,14 @@ def widen(replays: list[Replay], settings: Settings, cache: WeightCache, goal: f
     return best
 
 
+def _all_to_16_bits(replays: list[Replay], settings: Settings, done: Sequence[Widening]) -> list[Widening]:
+    """The last resort, for a loss that the estimates do not find."""
+    if DType.I16 not in Limits.of(settings.policy.target).storages:
+        return []
+    keys = {key for replay in replays for key in replay.narrow_keys(settings.policy)}
+    return [Widening(key, False, 16, 0.0) for key in keys - {each.key for each in done if not each.of_weights}]
+
+
 def _with(settings: Settings, widenings: tuple[Widening, ...]) -> Settings:
     assert settings.policy.calibration is not None
     table = replace(settings.policy.calibration, widenings=widenings)
@@ -104,18 +118,18 @@ def _cycles(replays: list[Replay], settings: Settings) -> float:
     return sum(count for graph in graphs for _, count in layer_cycles(graph, settings.policy.target))
 
 
-def _losses(replays: list[Replay], settings: Settings) -> list[Loss]:
-    """Of the roundings of one tensor only the coarsest can be mended next."""
+def _losses(replays: list[Replay], settings: Settings) -> tuple[list[Loss], float]:
+    """With the loss that they are estimated to make. Of one tensor's roundings only the coarsest can be mended next."""
     found = [pair for replay in replays for pair in replay.noises(settings.policy)]
     noise = sum(power for _, power in found) or 1.0
     losses: dict[tuple[str, bool], Loss] = {}
     for rounding, power in sorted(found, key=lambda pair: pair[0].bits):
-        fresh = Loss(Widening(*rounding.name, rounding.bits, 0.0), rounding.layer, 0.0)
-        widening, layer, price = losses.get(rounding.name, fresh)
+        fresh = Loss(Widening(*rounding.name, rounding.bits, 0.0), rounding.layer, rounding.names, 0.0)
+        widening, layer, names, price = losses.get(rounding.name, fresh)
         if rounding.bits == widening.bits:
             widening = widening._replace(share=widening.share + power / noise)
-            losses[rounding.name] = Loss(widening, layer, price + rounding.cycles)
-    return list(losses.values())
+            losses[rounding.name] = Loss(widening, layer, names, price + rounding.cycles)
+    return list(losses.values()), noise / 2
 
 
 def _may_widen(loss: Loss, settings: Settings, done: Sequence[Widening]) -> bool:
