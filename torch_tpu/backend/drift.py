@@ -37,7 +37,9 @@ class _Watched(NamedTuple):
         if self.low <= least and most <= self.high and max(most, -least) >= self.quiet:
             return None
         least, most = float(values.min()), float(values.max())
-        if np.count_nonzero((values < np.float64(self.low)) | (values > np.float64(self.high))) > _MOST_OUTSIDE * len(values):
+        if np.count_nonzero((values < np.float64(self.low)) | (values > np.float64(self.high))) > _MOST_OUTSIDE * len(
+            values
+        ):
             effect = "so much of it is clipped"
         elif max(most, -least) < self.quiet and np.count_nonzero(values) >= _LEAST_VALUES and self._is_rare(values):
             effect = "so most of its detail is rounded away"

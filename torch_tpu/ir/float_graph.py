@@ -33,6 +33,7 @@ class Round(Op):
     function: str
     reads = Reads.STEPS
     reads_wide = True
+    finest_step = 2.0**-20  # or one multiplier could not join the input to the result
 
 
 class Origin(NamedTuple):

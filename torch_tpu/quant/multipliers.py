@@ -9,6 +9,7 @@ from torch_tpu.ir.epilogue import TOTAL_BITS, Requant
 from torch_tpu.ir.tensors import TensorType
 
 _WORST_MULTIPLIER = 2**-7  # relative error
+_FAR_APART = 2**12
 
 
 class RatioError(ArithmeticError):
@@ -53,6 +54,7 @@ def requant(
     if rshift.min() < least:
         raise RatioError
     multiplier, offset = (np.rint(np.ldexp(real, rshift)).astype(np.int64) for real in (ratios, offset))
+    multiplier = _cancelling(ratios, multiplier)
     # A term matters if it can move the output: by a step, or as a float by what 16 bits would show of the largest.
     matters = sizes > (reach / 2**16 if out.dtype.is_float else 1)
     if (matters & (np.abs(np.ldexp(ratios, rshift) - multiplier) > _WORST_MULTIPLIER * np.abs(multiplier))).any():
@@ -67,6 +69,17 @@ def requant(
         )
     limits = clamp if out.dtype.is_float else stored_clamp(clamp, out, nudge or 0.0)
     return Requant(multiplier.astype(np.int32), offset, rshift.astype(np.int32), rounding, limits)
+
+
+def _cancelling(ratios: np.ndarray, multiplier: np.ndarray) -> np.ndarray:
+    """Two terms whose steps are a large power of two apart keep that very ratio, as `x - x.floor()` needs."""
+    if len(ratios) != 2 or not ratios.all():
+        return multiplier
+    small = int(np.abs(ratios[1]).max() < np.abs(ratios[0]).max())
+    times = ratios / ratios[small]
+    if (np.abs(np.frexp(times)[0]) != 0.5).any() or np.abs(times).max() < _FAR_APART:
+        return multiplier
+    return (np.trunc(multiplier[1 - small] / times[1 - small]) * times).astype(np.int64)
 
 
 def stored_clamp(clamp: tuple[float, float], out: TensorType, nudge: float = 0.0) -> tuple[int, int]:

@@ -74,6 +74,10 @@ def roundings(source: FloatGraph, graph: Graph, policy: Policy) -> list[Rounding
         more = sum(op_cycles(op, target, 2) - op_cycles(op, target) for op in affected)
         return more + _SPILLED * x.nbytes / target.memories[DDR].bytes_per_cycle + 1
 
+    def names(held: Tensor, x: Tensor) -> tuple[str, ...]:
+        around = [held, *(real[op.output.name] for op in _computing(x, readers) if op.output.name in real)]
+        return tuple(dict.fromkeys(source.layer(y).name for y in around if y in source.producer))
+
     remainders = [op for op in steps if op.output.name not in real and op.terms == 2]
     halves = {x for op in remainders for x in (op.inputs[1], op.output)}  # of a wide tensor: together they are exact
     found = []
@@ -81,17 +85,15 @@ def roundings(source: FloatGraph, graph: Graph, policy: Policy) -> list[Rounding
         if x in halves:
             continue
         if x.dtype in _WIDER and (held := node_of(x)) and held not in ranges.carried and held not in ranges.whole:
-            around = [held, *(real[op.output.name] for op in _computing(x, readers) if op.output.name in real)]
-            names = tuple(dict.fromkeys(source.layer(y).name for y in around if y in source.producer))
             origin = source.notes.origins[held]
-            found.append(Rounding(source.layer(held), origin, _WIDER[x.dtype], price(x), names, x.type))
+            found.append(Rounding(source.layer(held), origin, _WIDER[x.dtype], price(x), names(held, x), x.type))
     for op in steps:
         y = real.get(op.output.name)
         if y and op.matrix and op.matrix.dtype in (DType.I4, DType.I8) and not source.trained:
             origin = source.notes.origins.get(y, Origin(source.layer(y), None, True))
             variance = _weight_noise(ranges, source.producer[y], op)
             cycles = op_cycles(op, target, 2 // op.inputs[0].dtype.itemsize)  # its input is likely to have 16 bits too
-            found.append(Rounding(source.layer(y), origin, 16, cycles, (source.layer(y).name,), variance=variance))
+            found.append(Rounding(source.layer(y), origin, 16, cycles, names(y, op.output), variance=variance))
     return found
 
 
