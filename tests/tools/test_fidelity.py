@@ -130,13 +130,16 @@ def test_a_fixed_precision_is_kept_and_one_warning_names_the_layer(options, reme
     assert len(said) == 1 and set(torch_tpu.explain(compiled, x).precisions.values()) == {"int8"}
 
 
-def test_a_goal_out_of_reach_gives_a_remedy_that_works():
-    model, calls = Model(lambda m, x: (m.a(x) * 3000).tanh().mul(1e3).sin(), a=nn.Linear(16, 16)), batches()
-    with warnings.catch_warnings(record=True, action="always") as said:
-        calibrated(model, calls, fidelity=0.9999)
-    (message,) = (str(each.message) for each in said if "fidelity" in str(each.message))
-    overrides = ast.literal_eval(re.search(r"overrides=(\{.*?\})", message)[1])
-    assert ratio(calibrated(model, calls, fidelity=0.9999, overrides=overrides)[0], model, *calls[0]) > 37
+def test_a_goal_out_of_reach_gives_remedies_that_work():
+    """No table of 2,049 entries follows so quick a wave."""
+    model, calls, overrides = Model(lambda m, x: m.a(x).tanh().mul(900).sin(), a=nn.Linear(16, 16)), batches(), {}
+    for _ in range(3):
+        with warnings.catch_warnings(record=True, action="always") as said:
+            compiled, _ = calibrated(model, calls, fidelity=0.9999, overrides=overrides)
+        for each in (each for each in said if "fidelity" in str(each.message)):
+            assert each.filename == __file__
+            overrides |= ast.literal_eval(re.search(r"overrides=(\{.*?\})", str(each.message))[1])
+    assert overrides and not said and ratio(compiled, model, *calls[0]) > 37
 
 
 @pytest.mark.parametrize("goal", [0, 1, -0.5, "high", True, float("nan")])

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import hashlib
+import contextlib
 import inspect
 import itertools
 import os
@@ -23,7 +24,7 @@ from torch_tpu.ir.graph import MAX_OPS
 
 _WRAPPERS = ("module", "_orig_mod")  # DistributedDataParallel, EMA models and torch.compile hold a model under these
 _TORCH = os.path.dirname(torch.__file__) + os.sep
-_NOT_THE_USERS = _TORCH, "<eval_with_key", os.path.dirname(os.path.dirname(__file__)) + os.sep
+_NOT_THE_USERS = _TORCH, "<eval_with_key", contextlib.__file__, os.path.dirname(os.path.dirname(__file__)) + os.sep
 _MAX_HELD = 256  # items of a list or dict that are searched for modules
 _REPARAMETRISED = re.compile(r"\.(?:(\w+)_(?:orig|v)|parametrizations\.(\w+)\.original1?)$")  # torch.nn.utils's names
 _ADDED = re.compile(r"_g$|\.parametrizations\.")
