@@ -5,7 +5,6 @@ python -m benchmarks.sequences IMAGES SENTENCES [--models vit distilbert ...] [-
 
 import argparse
 import math
-from typing import Any, NamedTuple
 
 import torch
 from torch.nn import functional as F
@@ -13,19 +12,11 @@ from torch.nn import functional as F
 import torch_tpu
 from benchmarks import datasets, sequence_models
 from benchmarks.timing import cpu_name, interleaved
+from benchmarks.trained import narrow_share
+from benchmarks.trained_models import Case
 
 TOKENS = 64
 NEW_TOKENS = 8
-
-
-class Case(NamedTuple):
-    """Batches are keyword arguments. `read` takes what matters from an output, and `judge` scores two such lists."""
-
-    model: Any
-    calibration: list[dict]
-    evaluation: list[dict]
-    read: Any
-    judge: Any
 
 
 def _classes(labels):
@@ -121,18 +112,6 @@ CASES = {
     "lstm": _digits(sequence_models.LstmClassifier),
     "mamba": _digits(sequence_models.MambaClassifier),
 }
-
-
-def narrow_share(programs):
-    """The share of the multiply-accumulates against weights that are 8 × 8 bits."""
-    narrow = total = 0
-    for program in programs:
-        for outer in program._executable.graph.ops:
-            steps, ops = (outer.steps, outer.body.ops) if outer.kind == "scan" else (1, [outer])
-            for op in (op for op in ops if op.kind == "conv"):
-                total += steps * op.macs
-                narrow += steps * op.macs * (op.inputs[0].dtype.itemsize == op.weight.dtype.itemsize == 1)
-    return narrow / total
 
 
 def generation(model, table, batch):

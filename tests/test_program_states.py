@@ -123,13 +123,6 @@ def test_an_interrupted_call_asks_for_a_reset(monkeypatch):
     assert program(ONE).tolist() == [1, 11]
 
 
-def test_another_program_takes_over_the_states():
-    first, second = running_sum(), running_sum()
-    first(3 * ONE)
-    states_of(second).take_over(states_of(first))
-    assert second(ONE).tolist() == [4, 14]
-
-
 @pytest.fixture(scope="module")
 def add_in_place():
     maker = GraphMaker()

@@ -73,7 +73,7 @@ def test_a_selective_scan_of_64_steps(kind):
     block.contract.weight.data *= 1e5
     with torch.no_grad():
         program = check(block, torch.randn(4, 64, 16))
-    assert ("scan" in kinds(program)) == (kind is ScanningBlock)
+    assert "scan" in kinds(program)
     assert not any(x.dtype.is_float for op in program.ops for x in op.inputs)
 
 

@@ -234,11 +234,6 @@ def executable_of(program: Program) -> Executable:
     return program._executable
 
 
-def bind_arrays(program: Program, args: Sequence[Any], kwargs: dict[str, Any]) -> list[np.ndarray]:
-    """A checked array for each of the program's inputs, from a call's arguments."""
-    return program._bind(args, kwargs)[0]
-
-
 def run_arrays(program: Program, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
     """Runs arrays that fit the inputs. Gives the results, then the written arguments' values; floats are f32."""
     return program._run(arrays)

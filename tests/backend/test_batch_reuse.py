@@ -5,7 +5,8 @@ import torch
 from torch import nn
 
 import torch_tpu
-from tests.harness import Model, calibrated, small_cnn
+from benchmarks.tiny_models import SameConv
+from tests.harness import Model, calibrated, small_cnn, tpu
 from torch_tpu.backend import session, shape_cache
 
 
@@ -42,3 +43,11 @@ def test_a_new_batch_size_gives_the_bits_of_its_own_program(name, monkeypatch):
     assert torch.equal(results[0], torch_tpu.export(compiled, x[:2])(x[:2]))
     assert torch.equal(results[1], compiled(x[:7]))
     assert len(built) == (2 if reuses else 3)
+
+
+def test_padding_that_depends_on_the_size_does_not_stall_a_second_size():
+    """With symbolic sizes, the guards of these layers would take Dynamo hours."""
+    layers = (SameConv(2, 2, 3, 2 if depth % 4 == 0 else 1) for depth in range(20))
+    compiled = tpu(model := nn.Sequential(*layers).eval())
+    for x in (torch.randn(1, 2, 96, 96), torch.randn(1, 2, 75, 80)):
+        torch.testing.assert_close(compiled(x), model(x))

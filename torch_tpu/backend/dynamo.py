@@ -22,6 +22,7 @@ from torch import fx
 from torch._dynamo import config, eval_frame, external_utils, trace_rules, utils
 from torch._dynamo.backends import registry
 from torch._dynamo.source import GlobalSource, LocalSource
+from torch.fx.experimental import _config as shapes_config
 
 from torch_tpu.backend.dynamo_frames import OURS, guard_failures, parts_of
 from torch_tpu.ir.errors import TpuError
@@ -45,6 +46,9 @@ _HOOK_POINTS = (
 )
 _INLINE_WRAPPER = external_utils.wrap_inline(len).__code__
 _MAX_REGIONS = 16
+# On one symbolic size, which then becomes a constant. Padding that is computed from the size, as TensorFlow's SAME is,
+# triples the guards' text at each layer, and Dynamo would never finish.
+_MOST_SIZE_GUARDS = 12
 _MODULE_CALL = torch.nn.Module._call_impl.__code__
 _WRITES = ("copy_", "add_", "index_copy_", "index_put_")
 _DERIVATIVES = ("_grad_increment_nesting", "_jvp_increment_nesting", "_enter_dual_level", "grad", "backward")
@@ -164,7 +168,7 @@ class _Configured:
     def __call__(self, frame: Any, *args: Any) -> Any:
         token = OURS.set(True)
         try:
-            with config.patch(_CONFIG):
+            with config.patch(_CONFIG), shapes_config.patch(symbol_guard_limit_before_specialize=_MOST_SIZE_GUARDS):
                 result = self._torchdynamo_orig_backend(frame, *args)
         finally:
             OURS.reset(token)

@@ -141,7 +141,7 @@ def current_effects() -> Effects:
     """For the graph that the backend is being given."""
     if (tracer := getattr(symbolic_convert.tls, "current_tx", None)) is None:
         return Effects({}, None, {})
-    changes, stored, returned = tracer.output.side_effects, {}, set[fx.Node]()
+    changes, stored, returned = tracer.output.side_effects, dict[Parts, fx.Node | None](), set[fx.Node]()
     assigned = set[Parts]()
     for owner in changes._get_modified_vars():
         if owner.source is not None and isinstance(
@@ -166,7 +166,8 @@ def _attributes(tracer: Any) -> Iterator[tuple[Parts, float]]:
     scope = {"L": tracer.output.local_scope, "G": tracer.output.global_scope}
     for guard in tracer.output.guards:
         source = guard.originating_source
-        is_attribute = isinstance(source, AttrSource | GlobalSource) or getattr(source, "is_derefed_cell_contents", 0)
+        in_closure = isinstance(source, LocalSource) and source.is_derefed_cell_contents
+        is_attribute = in_closure or isinstance(source, AttrSource | GlobalSource)
         if is_attribute and guard.inner_create_fn() in (GuardBuilder.CONSTANT_MATCH, GuardBuilder.EQUALS_MATCH):
             with contextlib.suppress(Exception):  # the source goes through a helper that only guards can call
                 if type(value := eval(guard.name, scope)) in (int, float) and math.isfinite(value):

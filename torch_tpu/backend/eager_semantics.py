@@ -43,7 +43,7 @@ class Overlap:
         starts = np.array([args[position].data_ptr() for position in self._positions], np.int64)
         ends = starts + self._bytes
         meeting = (starts < ends[self._written, None]) & (starts[self._written, None] < ends)
-        return np.count_nonzero(meeting) > len(self._written)  # each meets itself
+        return int(np.count_nonzero(meeting)) > len(self._written)  # each meets itself
 
 
 def run_captured(captured: Captured, runner: Runner, args: Sequence[Any]) -> list[Any]:

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import hashlib
-import contextlib
 import inspect
 import itertools
 import os

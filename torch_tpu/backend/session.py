@@ -161,7 +161,7 @@ class Session:
         self._calls += 1
         self._classes.alert_guards()
         self._follow_table()
-        compiled = self.compiled
+        compiled: Any = self.compiled
         if copy := self.copy_for(call.args, call.kwargs):
             compiled, call.model_names = copy, copy.names
         before = None if self._settled or copy else call.names()
@@ -179,7 +179,7 @@ class Session:
 
     def copy_for(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Copy | None:
         """The plain copy that runs in place of a quantised model."""
-        return self.copies and self.copies.suiting(args, kwargs, self._forget_programs)
+        return self.copies.suiting(args, kwargs, self._forget_programs) if self.copies else None
 
     def _follow_table(self) -> None:
         """A table from before `readers` were kept names the ops after a graph break in its own way."""
@@ -348,6 +348,7 @@ class Call:
                 self.fresh = True
                 session.weights_changed()
             is_plain = not (self.inspecting or self.tracing or session.collector)
+            runner: Any
             variant, runner = (is_plain and site.in_chunks(args)) or self._prepared(site, args)
         before = None
         if variant.captured and self.inspecting:
@@ -367,7 +368,7 @@ class Call:
             if self.recording:
                 results = self.recording.run(variant, runner, args)
             else:
-                results = run_captured(variant.captured, runner, args)  # type: ignore[arg-type]
+                results = run_captured(variant.captured, runner, args)
         self.counts = variant.captured.counts if variant.captured else self.counts
         self.visits.append(Visit(site, variant, args, results, before))
         return results

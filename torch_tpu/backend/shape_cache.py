@@ -79,7 +79,7 @@ class Site:
         self._fixed = [position for position in self.weights if position not in self.loose]
         self.watch = WeightWatch([args[position] for position in self._fixed])
         self._chunked = Counter[Hashable]()
-        self.variants: OrderedDict[Hashable, Variant] = OrderedDict()
+        self.variants: OrderedDict[tuple[Hashable, ...], Variant] = OrderedDict()
 
     def release(self, positions: Iterable[int], args: Sequence[Any]) -> None:
         """Makes inputs of these weights."""

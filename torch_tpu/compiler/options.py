@@ -68,9 +68,8 @@ def parse_options(options: Any) -> Settings:
     dump_dir = None if options.get("dump_dir") is None else _path("dump_dir", options["dump_dir"], "a folder's path")
     contents = None if table is None else table._contents
     policy = Policy(target, chosen["precision"], overrides, chosen["scheme"], equalise, contents)
-    return Settings(
-        policy, chosen["fallback"], chosen["engine"], chosen["objective"], dump_dir, fidelity and float(fidelity)
-    )
+    goal = None if fidelity is None else float(fidelity)
+    return Settings(policy, chosen["fallback"], chosen["engine"], chosen["objective"], dump_dir, goal)
 
 
 def parse_overrides(overrides: Any) -> tuple[tuple[str, str], ...]:

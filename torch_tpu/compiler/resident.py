@@ -4,6 +4,7 @@ import threading
 import warnings
 import weakref
 from collections.abc import Hashable, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -55,7 +56,8 @@ class Resident:
         self, name: str, x: torch.Tensor, axis: int, positions: np.ndarray, mark: object
     ) -> Hashable | np.ndarray:
         positions = positions.reshape(-1)
-        where, values = (*[slice(None)] * axis, positions), self._store.read(name, axis, positions)
+        where: Any = (*[slice(None)] * axis, positions)
+        values = self._store.read(name, axis, positions)
         x.numpy()[where] = values
         if not x.is_inference():
             torch.autograd.graph.increment_version(x)

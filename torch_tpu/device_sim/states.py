@@ -67,17 +67,6 @@ class StateStore:
         with self._held(name):
             self._stored[name][...] = reference.upload(self._ports[name], value)
 
-    def take_over(self, other: "StateStore") -> None:
-        """Goes on from another program's states of the same names, without rounding where the types agree."""
-        for name, stored in other.snapshot().items():
-            if (port := self._ports.get(name)) is None:
-                continue
-            theirs = other._ports[name]
-            if (port.order, port.tensor.type) == (theirs.order, theirs.tensor.type):
-                self.restore({name: stored})
-            else:
-                self.write(name, reference.download(theirs, stored))
-
     def snapshot(self) -> dict[str, np.ndarray]:
         """A copy of each state's stored values."""
         with self._held():

@@ -221,6 +221,7 @@ class _Rewriter:
     def _reduce(self, op: ops.Reduce) -> Tensor:
         shape, first = op.inputs[0].shape, op.axes[0]
         outer, inner = math.prod(shape[:first]), math.prod(shape[op.axes[-1] + 1 :])
+        axes: tuple[int, ...]
         if len(op.axes) > 1 and op.mode in ("sum", "max"):
             image, axes = (outer, shape[first], op.depth // shape[first], inner), (1, 2)
         elif inner == 1 and op.mode != "sum" and op.mode != "max":

@@ -1,7 +1,7 @@
 """Notes, on a traced graph, what becomes of its outputs: which are returned, and which are inputs of the next call."""
 
 from collections.abc import Collection, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import fx
 
@@ -54,7 +54,8 @@ def scatter_into(old: fx.Node, new: fx.Node) -> tuple[int, fx.Node] | None:
     if op_of(new) is aten.index_copy and operand(new) is old:
         return new.kwargs["dim"] % len(old.meta["shape"]), new.kwargs["index"]  # type: ignore
     if op_of(new) is aten.index_put and operand(new) is old:
-        indices = [(axis, index) for axis, index in enumerate(new.kwargs["indices"]) if index is not None]  # type: ignore
+        given: Any = new.kwargs["indices"]
+        indices = [(axis, index) for axis, index in enumerate(given) if index is not None]
         return indices[0] if len(indices) == 1 and indices[0][1].meta["dtype"].itemsize > 1 else None
     return None
 

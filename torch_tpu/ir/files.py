@@ -100,7 +100,8 @@ def on_disk(file: FileLike) -> Iterator[PathLike]:
 
 
 def _binary(file: FileLike, method: str) -> IO[bytes]:
-    if isinstance(file, str | os.PathLike | io.TextIOBase) or not hasattr(file, method) or getattr(file, "closed", 0):
+    is_closed = getattr(file, "closed", False)
+    if isinstance(file, str | os.PathLike | io.TextIOBase) or not hasattr(file, method) or is_closed:
         raise TpuError(f"Cannot {method} {file_name(file)}. Give a path, or a file that is open in binary mode.")
     return file
 

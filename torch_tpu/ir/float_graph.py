@@ -55,6 +55,7 @@ class Notes:
     weight_steps: dict[Tensor, np.ndarray] = field(default_factory=dict)  # of trained weights, for each output
     exact: set[Tensor] = field(default_factory=set)  # computed in f32 where the target can
     from_ids: set[Tensor] = field(default_factory=set)  # sinusoids of positions, which no calibration bounds
+    rounds: dict[Tensor, tuple[Tensor, ...]] = field(default_factory=dict)  # of a rolled loop, that it stands for
 
 
 @dataclass(frozen=True)

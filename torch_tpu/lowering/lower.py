@@ -29,6 +29,7 @@ from torch_tpu.lowering.builder import (
     natural,
     physical,
 )
+from torch_tpu.lowering.rolling import roll_loops
 from torch_tpu.lowering.rules import RULES, find_rule
 
 # What the tracer must leave whole.
@@ -63,7 +64,8 @@ def lower(graph: fx.Graph) -> Lowered:
     if refused or None in inputs or None in outputs:
         return Lowered(None, refused)
     ports = _ports(inputs_of(graph), inputs), _ports(outputs_of(graph), [builder.value(y) for y in outputs])
-    return Lowered(FloatGraph(Graph(ports[0], live(builder.emitted, ports[1]), ports[1]), builder.notes), {})
+    rolled = roll_loops(live(builder.emitted, ports[1]), ports[1], builder.notes)
+    return Lowered(FloatGraph(Graph(ports[0], live(rolled, ports[1]), ports[1]), builder.notes), {})
 
 
 def storable(node: fx.Node) -> bool:

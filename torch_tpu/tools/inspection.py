@@ -44,7 +44,8 @@ def quiet_call(
     session: Session, arguments: Arguments, tracing: bool = False, before: Snapshot | None = None
 ) -> tuple[Call, Any]:
     """Runs the model on copies of the arguments, with no warning. `before` learns of the parameters that it writes."""
-    call = Call(session, *copied(arguments), inspecting=True, tracing=tracing)
+    args, kwargs = copied(arguments)
+    call = Call(session, args, kwargs, inspecting=True, tracing=tracing)
     with torch.no_grad():
         result = session.perform(call)
     for visit in call.visits if before else ():

@@ -14,7 +14,9 @@ _SAME_VALUES = (aten.reshape, aten.permute, aten.alias)
 def origins(session: Session, keys: Container[str]) -> dict[str, str]:
     """From the file's names to those of `keys`. A tensor that is fused away has none. It is empty for other models."""
     names = session.names()
-    layers = [(names.label(path), getattr(module, "_tpu_outputs", ())) for path, module in names.modules.items()]
+    layers: list[tuple[str, tuple[str, ...]]] = [
+        (names.label(path), getattr(module, "_tpu_outputs", ())) for path, module in names.modules.items()
+    ]
     uses = Counter(label for label, _ in layers)
     results = {label: outputs[0] for label, outputs in layers if len(outputs) == 1 and uses[label] == 1}
     graphs = session.traced_graphs() if results else []

@@ -32,8 +32,8 @@ class Commands:
     def constants(self) -> bytes:
         image = np.zeros(self._executable.constant_bytes, np.uint8)
         for offset, nbytes, content in self._executable.constants:
-            is_op = isinstance(content, ops.Op)
-            image[offset : offset + nbytes] = self._layers[content].parameters if is_op else pack_constant(content)
+            packed = self._layers[content].parameters if isinstance(content, ops.Op) else pack_constant(content)
+            image[offset : offset + nbytes] = packed
         return image.tobytes()
 
     def _main(self) -> Iterator[str]:

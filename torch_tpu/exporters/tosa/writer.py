@@ -152,7 +152,7 @@ def _pool(op: ops.Pool, b: Builder, x: Value) -> Value:
 
 @_write.register
 def _resize(op: Resize, b: Builder, x: Value) -> Value:
-    y, scale, offset, border = op.output, [], [], []
+    y, scale, offset, border = op.output, list[int](), list[int](), list[int]()
     for size, count in zip(x.shape[1:3], y.shape[1:3], strict=True):
         if op.bilinear:
             first, step = bilinear_walk(size, count, op.sampling)

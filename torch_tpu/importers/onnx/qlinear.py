@@ -70,7 +70,8 @@ def _unary(e: _Expansion) -> None:
 
 
 def _softmax(e: _Expansion) -> None:
-    e.finish(e.add("Softmax", e.real(0), **{"axis": -1} | e.attributes()), 3)
+    attributes: dict[str, Any] = {"axis": -1} | e.attributes()
+    e.finish(e.add("Softmax", e.real(0), **attributes), 3)
 
 
 def _concat(e: _Expansion) -> None:

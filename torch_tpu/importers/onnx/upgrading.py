@@ -27,9 +27,10 @@ def upgraded(model: onnx.ModelProto, opset: int, known: Container[str]) -> onnx.
         return _converted(model)
     for _ in range(_MAX_BODY_DEPTH):
         schemas = [onnx.defs.get_schema(op, opset) for op in _standard_ops(model, opset) if op not in known]
-        if spelt := [("", s.name) for s in schemas if s.has_function or s.has_context_dependent_function]:
-            typed = onnx.shape_inference.infer_shapes(model)  # a body may depend on its inputs' types
-            model = onnx.inliner.inline_selected_functions(typed, spelt, inline_schema_functions=True)
+        functions = (s for s in schemas if s.has_function or s.has_context_dependent_function)  # type: ignore[attr-defined]
+    if spelt := [("", s.name) for s in functions]:
+        typed = onnx.shape_inference.infer_shapes(model)  # a body may depend on its inputs' types
+        model = onnx.inliner.inline_selected_functions(typed, spelt, inline_schema_functions=True)
     return model
 
 

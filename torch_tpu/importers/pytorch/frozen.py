@@ -174,7 +174,7 @@ def unpack_weight(path: str, module: nn.Module) -> None:
     zero_point = torch.zeros(shape) if weight.zero_point is None else weight.zero_point.float().reshape(shape)
     hold_weight(module, (weight.qdata - zero_point) * scale, scale, zero_point, bounds)
     vars(module)["weight_dtype"] = weight.dtype
-    module.__class__ = _with_held_weight(type(module))
+    module.__class__ = _with_held_weight(type(module))  # type: ignore[arg-type]
     if getattr(weight, "act_pre_scale", None) is not None:
         module.register_buffer("input_factors", weight.act_pre_scale)
         module.register_forward_pre_hook(_scale_input)

@@ -136,7 +136,7 @@ def _mul(first: StandIn, a: Any, b: Any, scale: Any = None, zero_point: Any = No
 
 def _cat(first: StandIn, parts: Any, dim: int, scale: Any = None, zero_point: Any = None) -> Rounded:
     grid = (first.scale, first.zero_point) if scale is None else (scale, zero_point)
-    return torch.cat(parts, dim), *grid
+    return torch.cat(parts, dim), grid[0], grid[1]
 
 
 def _elu(_: StandIn, x: Tensor, scale: Any, zero_point: Any, alpha: float = 1.0) -> Rounded:

@@ -90,7 +90,7 @@ def depthwise(o: Options, x: Tensor, weight: Tensor, bias: Tensor | None = None)
 
 
 @real("TRANSPOSE_CONV")
-def transposed_conv(o: Options, _: None, weight: Tensor, x: Tensor, bias: Tensor | None = None) -> Tensor:
+def transposed_conv(o: Options, _shape: None, weight: Tensor, x: Tensor, bias: Tensor | None = None) -> Tensor:
     (_, height, width, _), kernel = o["shape"], weight.shape[1:3]
     stride, _, (top, left), _ = geometry(o, (height, width), kernel)
     spare = (stride[0] - 1, stride[1] - 1)  # lets the output run past the last window

@@ -48,7 +48,7 @@ def weight_scales(op: ops.Conv) -> np.ndarray:
 
 def conv(op: ops.Conv, bias: ArrayLike, clamp: Clamp, *, long: bool, float_product: bool = False) -> ops.Conv:
     """`bias` counts steps of the accumulator. The first product is in float32 for uint8, and for FULLY_CONNECTED."""
-    scales = weight_scales(op).astype(np.float32 if float_product else np.float64)
+    scales: np.ndarray = weight_scales(op).astype(np.float32 if float_product else np.float64)
     product = (scales * nominal_scale(op.inputs[0].type)).astype(np.float64)
     return rescaled(op, product / float(nominal_scale(op.output.type)), clamp, bias, long)
 

@@ -120,7 +120,7 @@ class _Converter:
 
     def _in_halves(self, op: ops.Op, halves: Halves) -> list[ops.Op]:
         """A product is linear in each factor, so a wide one is the sum of two that the matrix unit can read."""
-        x, end = op.inputs[halves.index], op.epilogue
+        x, end = op.inputs[halves.place], op.epilogue
         assert isinstance(end, Affine) and isinstance(x.type.scale, float)
         kinds = (TensorType(DType.I16, x.type.scale * step, 0, -32767, 32767) for step in (_HALF_STEP, 1))
         high, low = (self._tensor(x, role, kind) for role, kind in zip(("high", "low"), kinds, strict=True))
@@ -130,7 +130,7 @@ class _Converter:
         for half, role, shift in ((high, "high", end.shift), (low, "low", np.zeros_like(end.shift))):
             y, inputs = (
                 self._tensor(op.output, role, halves.type),
-                (*op.inputs[: halves.index], half, *op.inputs[halves.index + 1 :]),
+                (*op.inputs[: halves.place], half, *op.inputs[halves.place + 1 :]),
             )
             products.append(
                 replace(op, name=y.name, inputs=inputs, outputs=(y,), epilogue=Affine(end.scale, shift, UNBOUNDED))

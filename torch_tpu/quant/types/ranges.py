@@ -1,6 +1,8 @@
 """The first pass: what calibration saw of each tensor, or what the graph proves."""
 
 import math
+from collections.abc import Container
+from functools import reduce
 
 from torch_tpu.ir import ops
 from torch_tpu.ir.errors import TpuError
@@ -9,7 +11,7 @@ from torch_tpu.ir.tensors import Tensor, TensorType
 from torch_tpu.quant.calibration.contents import Entry, merged_entry
 from torch_tpu.quant.calibration.loops import find_entries
 from torch_tpu.quant.calibration.observer import Channels, Observation
-from torch_tpu.quant.calibration.ranges import Range
+from torch_tpu.quant.calibration.ranges import Range, choose_range
 from torch_tpu.quant.policy import Policy
 from torch_tpu.quant.scales import magnitude_of
 from torch_tpu.quant.types.bounds import EVERYTHING, Interval, hull, interval_of, telling, worst_case
@@ -32,6 +34,8 @@ class Ranges:
         self.source, self.policy, self.limits = source, policy, Limits.of(policy.target)
         table = policy.calibration
         self._found = find_entries(table, source.notes.origins) if table else {}
+        for x, rounds in source.notes.rounds.items() if table else ():
+            self._pool(x, rounds, table.method)  # type: ignore[union-attr]
         self._widened = {(each.key, each.of_weights): each.bits for each in table.widenings} if table else {}
         self._survey()
         if lent := self._lent_to_inputs():
@@ -120,6 +124,14 @@ class Ranges:
         order = self.source.notes.origins[x].order
         return channels if order and order[-1] == len(order) - 1 and len(channels.total) == width else None
 
+    def _pool(self, x: Tensor, rounds: tuple[Tensor, ...], method: str) -> None:
+        """A tensor of a rolled loop holds all that its rounds did. A constant among them is a carry's first value."""
+        seen = [self._found[each].seen for each in rounds if each in self._found]
+        pooled = [Entry(choose_range(whole := reduce(Observation.merged, seen), method), whole)] if seen else []
+        firsts = [interval_of(each, {}) for each in rounds if each.data is not None]
+        if found := [*pooled, *(_entry_over(first) for first in firsts if any(first) or not pooled)]:
+            self._found[x] = merged_entry(found)
+
     def _needs_entry(self, x: Tensor) -> bool:
         origin = self.source.notes.origins.get(x)
         return origin is not None and origin.required and x not in self.source.notes.from_ids
@@ -205,7 +217,12 @@ class Ranges:
 
     def describe(self, x: Tensor) -> str:
         low, high = interval_of(x, self.intervals)
-        facts = {"calibrated": self.entries, "pinned": self.pinned, "carried": self.carried, "whole": self.whole}
+        facts: dict[str, Container[Tensor]] = {
+            "calibrated": self.entries,
+            "pinned": self.pinned,
+            "carried": self.carried,
+            "whole": self.whole,
+        }
         words = [word for word, tensors in facts.items() if x in tensors]
         return " ".join([f"[{low:.6g}, {high:.6g}]", *words, *[f"bits>={self.bits[x]}"] * bool(self.bits[x])])
 

@@ -22,9 +22,9 @@ _TRUTH = TensorType(DType.U8, 1.0, 0, 0, 1)
 
 
 class Halves(NamedTuple):
-    """The matrix unit reads input `index` in two halves of 16 bits. Their results, of this `type`, are added."""
+    """The matrix unit reads the input at `place` in two halves of 16 bits. Their results, of this `type`, are added."""
 
-    index: int
+    place: int
     type: TensorType
 
 

@@ -51,8 +51,8 @@ class Check:
 def _miss(outcome: Outcome, settings: Settings) -> str:
     cosine, where, _ = outcome.verdict
     said = (
-        f"in integers, the output of {where} has a centred cosine of {cosine:.{len(str(settings.fidelity))}f} with float on the calibration data, "
-        f"under the fidelity goal of {settings.fidelity}."
+        f"in integers, the output of {where} has a centred cosine of {cosine:.{len(str(settings.fidelity))}f} with "
+        f"float on the calibration data, under the fidelity goal of {settings.fidelity}."
     )
     if culprit := outcome.culprit:
         place = f"the weights of {culprit.layer}" if culprit.widening.of_weights else culprit.layer

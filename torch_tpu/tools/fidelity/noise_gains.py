@@ -72,15 +72,16 @@ class Probe:
         """The error that each rounding leaves in this node. For weights it is a deviation for each channel."""
         for number, (_, origin, *_, kind, variance) in self._by_key.get(layer_of(node).key, ()):
             axis = origin.order[-1] if origin.order else None
-            yield number, _along(np.sqrt(variance), y, axis) if kind is None else _rounding_error(y, kind, axis)
+            if kind is not None:
+                yield number, _rounding_error(y, kind, axis)
+            elif variance is not None:
+                yield number, _along(np.sqrt(variance), y, axis)
         x = self._table_inputs.get(operand(node)) if isinstance(node.target, Pointwise) else None
         if x is not None:
             for number, rounding in self._by_key.get(layer_of(operand(node)).key, ()):
                 if rounding.type and rounding.type.dtype is DType.I16:
-                    yield (
-                        number,
-                        _interpolated(node.target, x, float(np.max(rounding.type.scale))).sub_(y).nan_to_num_(0, 0, 0),
-                    )
+                    table = _interpolated(node.target, x, float(np.max(rounding.type.scale)))
+                    yield number, table.sub_(y).nan_to_num_(0, 0, 0)
 
     def _weigh(self, number: int, error: torch.Tensor, gradient: torch.Tensor) -> None:
         """Errors that are alike over many positions, as clipping is, add up to more than independent ones."""
@@ -128,7 +129,8 @@ def _direction(y: np.ndarray, random: np.random.Generator) -> torch.Tensor:
     """Random signs, scaled so that an error counts against the spread of each part that it falls in."""
     y = np.nan_to_num(np.atleast_1d(y), nan=0, posinf=0, neginf=0).reshape(y.shape or (1,))
     total = np.zeros(y.shape, np.float32)
-    for index in (..., *(np.ix_(*part) for part in parts_of(y))):
+    indices: list[Any] = [..., *(np.ix_(*part) for part in parts_of(y))]
+    for index in indices:
         values, signs = y[index], random.integers(0, 2, y[index].shape).astype(np.float32) * 2 - 1
         if values.shape[-1] >= LEAST_VALUES and values.ndim <= 3:
             values, signs = (each - each.mean(-1, keepdims=True) for each in (values, signs))

@@ -119,8 +119,8 @@ class Winograd:
         discard = end + plan.chunk * _OUTPUTS * WORD
         tile = (axis.outputs for axis in geometry.axes[-2:])
         itemsize = op.output.dtype.itemsize
-        patches = Patches(
-            finish, channels, zero_point, itemsize, *place, self._run_stride, *tile, *planes, end, discard
+        patches = Patches._make(
+            (finish, channels, zero_point, itemsize, *place, self._run_stride, *tile, *planes, end, discard)
         )
         record = [*Lookahead(), *patches, *self._epilogue.record(command), *plan.record]
         products, scratch = (
@@ -188,13 +188,13 @@ class _Patcher:
         k, (before, after) = self.k, sizes
         for column in k.nonempty_range(0, k.constant(before)):
             results = transform([read(column + row * before) for row in range(before)])
-            for row, result in enumerate(results):
-                k.store(self.between + (column + row * before) * STEP_BYTES, result)
+            for place, result in enumerate(results):
+                k.store(self.between + (column + place * before) * STEP_BYTES, result)
         for row in k.nonempty_range(0, k.constant(after)):
             line = self.between + row * (before * STEP_BYTES)
             values = [k.load(line + column * STEP_BYTES, results[0].type) for column in range(before)]
-            for column, result in enumerate(transform(values)):
-                write(row * after + column, result)
+            for place, result in enumerate(transform(values)):
+                write(row * after + place, result)
 
     def _transform_inputs(self, patch: Value, first_channel: Value) -> None:
         k, patches, windows = self.k, self.patches, self.windows

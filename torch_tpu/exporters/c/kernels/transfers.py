@@ -17,7 +17,7 @@ def copy(target: Array, source: Array, engine: int = PROCESSOR, command: int = 0
 def gather(target: Array, table: Array, indices: Array, engine: int, command: int) -> Call:
     rank = len(indices.shape)
     *loops, inner = walk(indices.shape, [target, indices], range(rank)) or [[1, 0, 0]]
-    fields = {"copy": _dma(engine, *_blocks(_slice(target, rank), _slice(table, 1)))}
+    fields: dict[str, object] = {"copy": _dma(engine, *_blocks(_slice(target, rank), _slice(table, 1)))}
     fields |= {"count": inner[0], "other_stride": inner[1], "index_stride": inner[2]}
     fields |= {"limit": table.shape[0], "picked_stride": table.strides[0]}
     outer = [[size, along_target, 0, along_indices] for size, along_target, along_indices in loops]
