@@ -25,7 +25,7 @@ from torch_tpu.quant.types.constraints import Constraints, Need, Role
 from torch_tpu.quant.types.convert import convert
 from torch_tpu.quant.types.ranges import Ranges
 from torch_tpu.quant.types.solve import solve
-from torch_tpu.quant.weights.integers import WeightCache
+from torch_tpu.quant.weights.cache import WeightCache
 
 EDGE = Target.preset("edge")
 ONLY_INT8 = replace(EDGE, precisions=("int8",))

@@ -35,7 +35,7 @@ from torch_tpu.ir.errors import TpuError, suggestion
 from torch_tpu.quant.calibration.contents import Contents, merge_attributes
 from torch_tpu.quant.calibration.table import CalibrationTable
 from torch_tpu.quant.policy import matches
-from torch_tpu.quant.weights.integers import WeightCache
+from torch_tpu.quant.weights.cache import WeightCache
 
 CURRENT: ContextVar["Call"] = ContextVar("torch_tpu call")
 MAX_IDLE_SITES = 32  # kept beside those of the latest call; the least recently used go first

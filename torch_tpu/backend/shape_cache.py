@@ -17,7 +17,7 @@ from torch_tpu.backend.eager_semantics import Overlap
 from torch_tpu.backend.weight_changes import WeightWatch
 from torch_tpu.compiler.pipeline import Compiled, HostOp, host_op
 from torch_tpu.frontend.tracer import TrainMode, Untraceable, WeightWritten, is_dense
-from torch_tpu.quant.weights.integers import WeightCache
+from torch_tpu.quant.weights.cache import WeightCache
 
 MAX_VARIANTS = 32  # input shapes kept for each site; the least recently used goes first
 CALLS_IN_CHUNKS = 32  # at one batch size, before it gets a program of its own

@@ -31,7 +31,7 @@ from torch_tpu.lowering.states import with_states
 from torch_tpu.program import Program, run_arrays
 from torch_tpu.quant.policy import Policy
 from torch_tpu.quant.quantise import quantise
-from torch_tpu.quant.weights.integers import WeightCache
+from torch_tpu.quant.weights.cache import WeightCache
 
 
 class HostOp(NamedTuple):

@@ -8,6 +8,7 @@ arena in one piece, since compute reads them there.
 import bisect
 import weakref
 import zlib
+from collections.abc import Hashable
 
 import numpy as np
 
@@ -15,11 +16,13 @@ from torch_tpu.device_sim.kernels.launch import HOST, LOCAL, SLACK, Strided, add
 from torch_tpu.ir.commands import DDR, View
 from torch_tpu.ir.errors import TpuError, VerifyError
 from torch_tpu.ir.executable import Executable
-from torch_tpu.ir.packing import constant_image, pack_constant
+from torch_tpu.ir.ops import Conv, Op
+from torch_tpu.ir.packing import constant_image, pack_constant, pack_epilogue, panel_layout
+from torch_tpu.ir.tensors import Tensor
 
 _ALIGNMENT = 64
 
-_shared: weakref.WeakValueDictionary[tuple[int, int], np.ndarray] = weakref.WeakValueDictionary()
+_shared: weakref.WeakValueDictionary[Hashable, np.ndarray] = weakref.WeakValueDictionary()
 
 
 def allocate(nbytes: int) -> np.ndarray:
@@ -82,11 +85,25 @@ class AddressMap:
 
     def _constant(self, index: int) -> np.ndarray:
         if index not in self._packed:
-            packed = pack_constant(self._constants[index].content)
+            packed = _packed_once(self._constants[index].content)
             if packed.nbytes != self._constants[index].nbytes:
                 raise VerifyError("A constant does not fill its place. Compile the program again from its model.")
-            self._packed.setdefault(index, _intern(packed))
+            self._packed.setdefault(index, packed)
         return self._packed[index]
+
+
+def _packed_once(content: Op | Tensor) -> np.ndarray:
+    """Programs for several shapes share the tensors of their weights, which then need no packing again."""
+    key: Hashable = None
+    if isinstance(content, Conv):
+        assert content.epilogue is not None
+        panel, channels = panel_layout(content), content.output.shape[-1]
+        key = content.weight, panel, pack_epilogue(content.epilogue, channels, panel.width, panel.lanes).tobytes()
+    packed = _shared.get(key)
+    if packed is None:
+        packed = _intern(pack_constant(content))
+        _shared.update({key: packed} if key else {})
+    return packed
 
 
 def _intern(content: np.ndarray) -> np.ndarray:

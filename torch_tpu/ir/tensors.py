@@ -3,6 +3,7 @@
 import enum
 import math
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 
@@ -128,3 +129,10 @@ class Tensor:
     @property
     def box(self) -> Box:
         return tuple((0, size) for size in self.shape)
+
+    @cached_property
+    def row_magnitudes(self) -> np.ndarray:
+        """For an integer constant, the sum of the absolute values at each index of its first axis."""
+        assert self.data is not None
+        rows = np.abs(self.data.reshape(self.shape[0], -1))
+        return rows.view(f"u{rows.itemsize}").sum(1, np.int64)  # unsigned, the least integer has its magnitude too

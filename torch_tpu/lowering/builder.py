@@ -142,8 +142,8 @@ class Builder:
         order = inputs[0].order
         return Value(self.add(op, [x.tensor for x in inputs], physical(shape, order), kind), order, shape)
 
-    def value(self, x: Operand, order: tuple[int, ...] | None = None) -> Value:
-        """Any operand as a value, in the given order."""
+    def value(self, x: Operand, order: tuple[int, ...] | None = None, borrowed: bool = False) -> Value:
+        """Any operand as a value, in the given order. Floats that are sure to be stored later may be `borrowed`."""
         if isinstance(x, Value):
             return x if order is None else self.arrange(x, order)
         data = x.data if isinstance(x, Known) else np.asarray(x)
@@ -156,7 +156,8 @@ class Builder:
         )
         order = order or natural(data.ndim)
         with np.errstate(over="ignore"):
-            stored = np.atleast_1d(data).transpose(order).astype(kind.dtype.numpy, order="C")
+            stored = np.atleast_1d(data).transpose(order)
+            stored = stored.astype(kind.dtype.numpy, order="C", copy=not (borrowed and kind is F32))
         return Value(self.tensor(stored.shape, kind, stored, "constant"), order, data.shape)
 
     def floating(self, x: Operand) -> Value | Known:

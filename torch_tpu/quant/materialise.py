@@ -16,7 +16,8 @@ from torch_tpu.quant import scales
 from torch_tpu.quant.multipliers import RatioError, exponent_constants, requant
 from torch_tpu.quant.policy import Policy
 from torch_tpu.quant.types.convert import Typed
-from torch_tpu.quant.weights.integers import IntegerWeight, WeightCache, stored_weight
+from torch_tpu.quant.weights.cache import WeightCache
+from torch_tpu.quant.weights.integers import IntegerWeight, stored_weight
 
 _QUOTIENT_BITS = 45  # which leaves 16 for a division's multiplier
 _TAP_BITS = 15

@@ -18,7 +18,7 @@ from torch_tpu.quant.types.constraints import Constraints
 from torch_tpu.quant.types.convert import convert
 from torch_tpu.quant.types.ranges import Ranges
 from torch_tpu.quant.types.solve import solve
-from torch_tpu.quant.weights.integers import WeightCache
+from torch_tpu.quant.weights.cache import WeightCache
 
 _ON_EVERY_TARGET = {DType.U8, DType.I8, DType.F32}  # pixels and masks, the least weights, and what ports pass
 
@@ -41,7 +41,7 @@ def quantise(
     cache = cache or WeightCache()
     ranges = Ranges(source, policy)
     constraints = Constraints(ranges, integer_outputs, integer_inputs)
-    solution = solve(constraints)
+    solution = solve(constraints, cache)
     typed = convert(source, solution, cache)
     materialiser = Materialiser(typed, policy, cache)
     if policy.target.arithmetic == "tflite":

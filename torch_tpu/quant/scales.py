@@ -61,14 +61,14 @@ def real_range(kind: TensorType) -> tuple[float, float]:
 
 
 def stored(real: np.ndarray, kind: TensorType) -> np.ndarray:
-    """Real values in a type, saturating."""
+    """Real values in a type, saturating, as a new array."""
     with np.errstate(all="ignore"):
         if kind.dtype.is_float:
-            return real.astype(kind.dtype.numpy, copy=False)
-        steps = np.rint(real / np.asarray(kind.scale, np.result_type(real, np.float32, kind.dtype.numpy)))
-        return np.clip(np.nan_to_num(steps, copy=False) + kind.zero_point, kind.qmin, kind.qmax).astype(
-            kind.dtype.numpy
-        )
+            return real.astype(kind.dtype.numpy)
+        steps = np.asarray(real / np.asarray(kind.scale, np.result_type(real, np.float32, kind.dtype.numpy)))
+        steps[np.isnan(np.rint(steps, out=steps))] = 0
+        steps += kind.zero_point
+        return steps.clip(kind.qmin, kind.qmax, out=steps).astype(kind.dtype.numpy)
 
 
 def magnitude_of(low: float, high: float) -> float:

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 
@@ -80,11 +79,6 @@ class Conv(Windowed, kind="conv"):
     def depthwise(self) -> bool:
         return self.groups > 1 and self.groups == self.weight.shape[0] and self.weight.shape[-1] == 1
 
-    @cached_property
-    def _weight_sums(self) -> np.ndarray:
-        assert self.weight.data is not None
-        return np.abs(self.weight.data.reshape(self.weight.shape[0], -1), dtype=np.int32).sum(1, dtype=np.int64)
-
     def _channel_reach(self) -> Reach:
         if self.groups == 1:
             return WHOLE
@@ -92,7 +86,7 @@ class Conv(Windowed, kind="conv"):
         return Reach(len(self.output.shape) - 1, width, 0, width, self.weight.shape[0] // self.groups)
 
     def term_bounds(self) -> list[int | np.ndarray]:
-        return [self._weight_sums * self.inputs[0].type.magnitude]
+        return [self.weight.row_magnitudes * self.inputs[0].type.magnitude]
 
     def rules(self) -> Rules:
         yield from super().rules()

@@ -21,7 +21,7 @@ _LONGEST_ROW = 8192  # a row must fit local memory, so the best of a longer one 
 @rule(aten.embedding)
 def embedding(b: Builder, weight: Operand, *, indices: Operand, **_for_gradients: object) -> Value:
     """Constant or computed indices. One outside its axis is an error."""
-    table, rows = b.value(weight, natural(2)), integers.as_index(b, indices)
+    table, rows = b.value(weight, natural(2), borrowed=True), integers.as_index(b, indices)
     if isinstance(weight, Known) and weight.steps is not None:
         b.notes.weight_steps[table.tensor] = np.unique(weight.steps)
     shape = (*rows.tensor.shape, table.shape[1])

@@ -37,7 +37,7 @@ def _conv(
         raise Unsupported("on integers is not supported")
     channel = x.rank - len(sizes) - 1
     x = b.arrange(x, channels_last(x.rank, len(sizes))) if sizes else b.last(x, channel)
-    data = np.array(layout(weight.data), np.float32, order="C")
+    data = np.ascontiguousarray(layout(weight.data), np.float32)  # perhaps the model's own, until it is stored
     constant = b.tensor(data.shape, F32, data, "weight")
     if x.channel_axis == channel:
         b.notes.channel_keys[x.tensor] = x.key

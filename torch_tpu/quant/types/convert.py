@@ -13,7 +13,8 @@ from torch_tpu.ir.tensors import F32, DType, Tensor, TensorType
 from torch_tpu.quant.scales import stored
 from torch_tpu.quant.types.constraints import Grid
 from torch_tpu.quant.types.solve import Halves, Solution
-from torch_tpu.quant.weights.integers import Recipe, WeightCache
+from torch_tpu.quant.weights.cache import WeightCache
+from torch_tpu.quant.weights.integers import Recipe
 
 _HALF_STEP = 2**15  # of the high half of a wide tensor, in the whole's steps
 

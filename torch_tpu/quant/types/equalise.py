@@ -7,6 +7,7 @@ The factors that are kept are those with the least estimated noise, from activat
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +16,7 @@ from torch_tpu.ir.ops import Op
 from torch_tpu.ir.tensors import DType, TensorType
 from torch_tpu.quant.calibration.observer import Channels
 from torch_tpu.quant.scales import fine_type, narrow_type, real_range
+from torch_tpu.quant.weights.cache import WeightCache
 
 _SAMPLED_ROWS = 96
 _EXPONENTS = ((0.5, 0.0), (0.75, 0.0), (1.0, 0.0), (0.5, 0.5), (0.8, 0.2))  # of a channel's range, and of its weights'
@@ -65,9 +67,17 @@ def _room(channels: Channels) -> np.ndarray:
 
 
 def estimates(
-    plain: TensorType, channels: Channels, convs: Sequence[Op], scheme: str, weight_bits: int
+    plain: TensorType, channels: Channels, convs: Sequence[Op], scheme: str, weight_bits: int, cache: WeightCache
 ) -> list[Estimate]:
     """The estimate for `plain`, the type with one scale, and then for each candidate with a scale per channel."""
+    seen = channels.count, np.stack([channels.minimum, channels.maximum, channels.total, channels.squares]).tobytes()
+    make = partial(_estimates, plain, channels, convs, scheme, weight_bits)
+    return cache.about([op.matrix for op in convs if op.matrix], "estimates", (plain, seen, scheme, weight_bits), make)
+
+
+def _estimates(
+    plain: TensorType, channels: Channels, convs: Sequence[Op], scheme: str, weight_bits: int
+) -> list[Estimate]:
     readers = [_reader(op) for op in convs]
     floor, ceiling = real_range(plain)
     room = _room(channels)

@@ -16,6 +16,7 @@ from torch_tpu.quant.types import equalise, refusals
 from torch_tpu.quant.types.bounds import Interval, hull, interval_of
 from torch_tpu.quant.types.constraints import NARROW, SHARED_RATIO, Constraints, Need
 from torch_tpu.quant.types.joins import Joins
+from torch_tpu.quant.weights.cache import WeightCache
 
 _LEAST_GAIN = 1.5  # dB that per-channel scales must gain
 _LEAST_GAIN_WITH_OP = 6.0  # the same, where they cost an op of their own
@@ -27,11 +28,11 @@ _BLURRED = 64  # a histogram says nothing of a range that covers fewer of its bi
 class Grids:
     """A type is `shared` if all of the tensor's readers will take it as it is. Otherwise it is one reader's copy."""
 
-    def __init__(self, constraints: Constraints) -> None:
+    def __init__(self, constraints: Constraints, cache: WeightCache) -> None:
         self.constraints, self.ranges, self.source = constraints, constraints.ranges, constraints.source
         self.limits, self.policy, self.needs = constraints.limits, constraints.policy, constraints.needs
         self.dyadic = self.policy.scheme == "power_of_two"
-        self.joins = Joins(constraints)
+        self.joins, self._cache = Joins(constraints), cache
         self._ports = {x for pair in constraints.kept for x in pair} | constraints.integer_ports
         self._narrow: dict[Tensor, TensorType] = {}
 
@@ -153,7 +154,7 @@ class Grids:
         if not readers or not (channels := self.ranges.channels(x)):
             return None
         bits = min(map(self.constraints.weight_bits, readers))
-        plain, *others = equalise.estimates(kind, channels, readers, self.policy.scheme, bits)
+        plain, *others = equalise.estimates(kind, channels, readers, self.policy.scheme, bits, self._cache)
         best = max(others, key=lambda estimate: estimate.total, default=plain)
         least = self._least_gain(x, best.type, shared, plain.total)
         if kind.dtype is DType.I16 and not self.ranges.bits[x]:

@@ -15,6 +15,7 @@ from torch_tpu.quant.types.constants import constant_type, table_type, weight_re
 from torch_tpu.quant.types.constraints import EXACT, FLOAT, NARROW, Constraints, Grid, Need, Role
 from torch_tpu.quant.types.grids import Grids
 from torch_tpu.quant.types.joins import joined_type
+from torch_tpu.quant.weights.cache import WeightCache
 from torch_tpu.quant.weights.integers import Recipe
 
 _SMALL = (DType.U8, DType.I16)
@@ -46,8 +47,8 @@ class Solution:
     weights: dict[ops.Op, Recipe] = field(default_factory=dict)
 
 
-def solve(constraints: Constraints) -> Solution:
-    return _Solver(constraints).solved()
+def solve(constraints: Constraints, cache: WeightCache | None = None) -> Solution:
+    return _Solver(constraints, cache or WeightCache()).solved()
 
 
 def _is_plain(grid: Grid | None, dtype: DType) -> bool:
@@ -57,9 +58,9 @@ def _is_plain(grid: Grid | None, dtype: DType) -> bool:
 class _Solver:
     """Each class takes the cheapest grid that its readers allow. Ops then follow, in order, what arrives at them."""
 
-    def __init__(self, constraints: Constraints) -> None:
+    def __init__(self, constraints: Constraints, cache: WeightCache) -> None:
         self.constraints, self.ranges, self.source = constraints, constraints.ranges, constraints.source
-        self.needs, self.grids, self.solution = constraints.needs, Grids(constraints), Solution()
+        self.needs, self.grids, self.solution = constraints.needs, Grids(constraints, cache), Solution()
         self.written = self.solution.written
         self.fixed = {x: Grid(kind) for x, kind in self.ranges.pinned.items()}
         self.held = {x for pair in constraints.kept for x in pair}  # too large to convert at every step

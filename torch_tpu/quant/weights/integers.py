@@ -2,17 +2,16 @@
 
 import warnings
 import zlib
-from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 
 from torch_tpu.ir.ops import Conv
 from torch_tpu.ir.tensors import DType, Tensor, TensorType
 from torch_tpu.quant.scales import power_of_two, stored
+from torch_tpu.quant.weights.cache import WeightCache
 
-T = TypeVar("T")
 STORAGE = {4: DType.I4, 8: DType.I8, 16: DType.I16}
 BITS = {storage: bits for bits, storage in STORAGE.items()}
 _SLICE = 2**17  # weights rounded at once, which bounds the memory that it takes and keeps them in the cache
@@ -56,25 +55,6 @@ class Recipe(NamedTuple):
 
 class StaleRefinement(UserWarning):
     """A layer is compiled otherwise than it was refined."""
-
-
-class WeightCache:
-    """Lets the programs of one model, at any shapes, share their constants and the work of quantising them."""
-
-    def __init__(self) -> None:
-        self._entries: dict[str, tuple[np.ndarray, dict[Hashable, Any]]] = {}
-
-    def get(self, weight: Tensor, recipe: Hashable, make: Callable[[Tensor], T]) -> T:
-        assert weight.data is not None
-        entry = self._entries.get(weight.name)
-        if entry is None or not (entry[0] is weight.data or np.array_equal(entry[0], weight.data)):
-            entry = self._entries[weight.name] = weight.data, {}
-        data, made = entry
-        if recipe not in made:
-            while len(made) >= 4:
-                del made[next(iter(made))]
-            made[recipe] = make(replace(weight, data=data))
-        return made[recipe]
 
 
 def by_input_channel(values: np.ndarray, weight: np.ndarray, groups: int) -> np.ndarray:

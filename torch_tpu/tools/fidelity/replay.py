@@ -18,7 +18,7 @@ from torch_tpu.frontend.roles import place_of
 from torch_tpu.fx_ir.graph import is_f32, is_random, layer_of, outputs_of, run
 from torch_tpu.ir.float_graph import FloatGraph
 from torch_tpu.quant.policy import Policy
-from torch_tpu.quant.weights.integers import WeightCache
+from torch_tpu.quant.weights.cache import WeightCache
 from torch_tpu.tools.fidelity.noise_gains import Probe
 from torch_tpu.tools.fidelity.roundings import Rounding, narrow_keys, roundings
 

@@ -10,7 +10,7 @@ from torch_tpu.ir.layer import Layer
 from torch_tpu.ir.tensors import DType
 from torch_tpu.quant.calibration.contents import Widening, strongest
 from torch_tpu.quant.types.limits import Limits
-from torch_tpu.quant.weights.integers import WeightCache
+from torch_tpu.quant.weights.cache import WeightCache
 from torch_tpu.tools.fidelity.cycles import layer_cycles
 from torch_tpu.tools.fidelity.replay import Replay, Verdict, verdict_of
 

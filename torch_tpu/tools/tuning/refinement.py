@@ -25,7 +25,8 @@ from torch_tpu.quant.calibration.table import CalibrationTable
 from torch_tpu.quant.policy import Policy
 from torch_tpu.quant.quantise import quantise
 from torch_tpu.quant.types.ranges import Ranges
-from torch_tpu.quant.weights.integers import Refinement, WeightCache, recipe_of
+from torch_tpu.quant.weights.cache import WeightCache
+from torch_tpu.quant.weights.integers import Refinement, recipe_of
 from torch_tpu.quant.weights.moments import Moments
 from torch_tpu.quant.weights.rounding import round_weights
 from torch_tpu.tools.batches import arguments_of, progress_bar, quiet_call, require_calibrated
