@@ -80,7 +80,7 @@ def mode_of(op, isa):
 
 def report(path, isa, peaks, bandwidth, threads, runs, top):
     executable = torch_tpu.load(path)._executable
-    device, arrays = Device(executable, isa=isa.name), noise(executable.graph, 0)
+    device, arrays = Device(executable, isa=isa.name), executable.graph.first_inputs(noise(executable.graph, 0))
     whole = least_seconds(lambda: device.run(arrays, threads=threads), runs)
     traces = [device.trace(arrays, threads=threads) for _ in range(runs)]
     seconds = np.min([trace.seconds for trace in traces], 0)

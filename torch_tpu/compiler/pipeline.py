@@ -126,6 +126,10 @@ class DeviceStage:
     def _resident(self) -> Resident:
         return Resident(self.program, self.rows)
 
+    def forget_program(self) -> None:
+        for name in ("program", "_resident"):
+            vars(self).pop(name, None)
+
     def __call__(self, inputs: Sequence[torch.Tensor], in_place: bool = False) -> list[torch.Tensor]:
         on_device = self.settings.engine == "device"
         if on_device and self.rows:

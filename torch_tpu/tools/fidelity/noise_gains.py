@@ -5,6 +5,7 @@ only: the result says what to try, and a real run judges it.
 """
 
 import contextlib
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -16,20 +17,21 @@ from torch import fx
 
 from torch_tpu.diagnostics.parts import LEAST_VALUES, parts_of
 from torch_tpu.fx_ir.composites import Pointwise
-from torch_tpu.fx_ir.graph import is_f32, layer_of, operand, run
+from torch_tpu.fx_ir.graph import is_f32, layer_of, operand, run, shape_of
 from torch_tpu.ir.tensors import DType, TensorType
 from torch_tpu.quant.scales import FINE_TABLE_BITS
 from torch_tpu.tools.fidelity.roundings import Rounding
 
 _LEAST_GAIN = 1e-3  # a gradient sees nothing through a step or a saturated function, so local noise counts this much
 _WEIGHED_ROWS, _MOST_WHOLE = 4, 2**16  # of a tensor with more values than that
+_MOST_WEIGHED = 2**26  # values, past which fewer rows are weighed
 
 
 class Probe:
     """For one call of so many `rows`, of which a few stand for all, to bound the memory that errors take."""
 
     def __init__(self, found: Sequence[Rounding], rows: int) -> None:
-        self.noise, self._rows = np.zeros(len(found)), rows
+        self.noise, self._rows, self._values = np.zeros(len(found)), rows, 1
         self._by_key = defaultdict(list)
         for number, rounding in enumerate(found):
             self._by_key[rounding.origin.layer.key].append((number, rounding))
@@ -40,6 +42,7 @@ class Probe:
             for node in graph.find_nodes(op="get_attr"):
                 if node.meta["value"].is_inference():  # autograd cannot hold it
                     node.meta["value"] = node.meta["value"].clone()
+        self._values += sum(math.prod(shape_of(node)) for node in graph.nodes if is_f32(node) and node.op != "get_attr")
         return partial(run, graph, watch=self._watch)
 
     def noise_at(self, forward: Callable[[], list[torch.Tensor]]) -> np.ndarray:
@@ -57,8 +60,8 @@ class Probe:
         if not y.requires_grad and layer_of(node).key in self._by_key:
             y.requires_grad_()
         values = self._first_rows(y.detach())
-        if any(isinstance(user.target, Pointwise) for user in node.users):
-            self._table_inputs[node] = values
+        tables = (user for user in node.users if isinstance(user.target, Pointwise) and operand(user) is node)
+        self._table_inputs.update(dict.fromkeys(tables, values))
         for number, error in self._errors(node, values):
             self.noise[number] += _LEAST_GAIN * min(_power(error) / (_power(values) or 1.0), 1.0)
             if y.requires_grad:
@@ -66,7 +69,8 @@ class Probe:
 
     def _first_rows(self, y: torch.Tensor) -> torch.Tensor:
         is_large = y.ndim > 1 and y.numel() > _MOST_WHOLE and not len(y) % self._rows
-        return y[: len(y) // self._rows * _WEIGHED_ROWS] if is_large else y
+        weighed = min(max(_MOST_WEIGHED * self._rows // self._values, 1), _WEIGHED_ROWS)
+        return y[: len(y) // self._rows * weighed] if is_large else y
 
     def _errors(self, node: fx.Node, y: torch.Tensor) -> Iterator[tuple[int, torch.Tensor]]:
         """The error that each rounding leaves in this node. For weights it is a deviation for each channel."""
@@ -76,7 +80,7 @@ class Probe:
                 yield number, _rounding_error(y, kind, axis)
             elif variance is not None:
                 yield number, _along(np.sqrt(variance), y, axis)
-        x = self._table_inputs.get(operand(node)) if isinstance(node.target, Pointwise) else None
+        x = self._table_inputs.pop(node, None)
         if x is not None:
             for number, rounding in self._by_key.get(layer_of(operand(node)).key, ()):
                 if rounding.type and rounding.type.dtype is DType.I16:

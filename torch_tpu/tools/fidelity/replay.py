@@ -97,6 +97,8 @@ class Replay:
         pairs = zip(self._sources, self.stages, strict=True)
         found = [each for source, stage in pairs for each in roundings(source, stage.graph, policy)]
         probed = []
+        for stage in self.stages:
+            stage.forget_program()  # its packed weights make room for the probe
         for sample in _enough(self.samples, lambda sample: sample.rows):
             probe = Probe(found, sample.rows)
             probed.append(probe.noise_at(partial(self._through, sample, [*map(probe.watching, self.graphs)])))
