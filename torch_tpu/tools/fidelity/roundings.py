@@ -89,7 +89,8 @@ def roundings(source: FloatGraph, graph: Graph, policy: Policy) -> list[Rounding
             found.append(Rounding(source.layer(held), origin, _WIDER[x.dtype], price(x), names(held, x), x.type))
     for op in steps:
         y = real.get(op.output.name)
-        if y and op.matrix and op.matrix.dtype in (DType.I4, DType.I8) and not source.trained:
+        has_weights = y in source.producer and source.producer[y].matrix  # other ops may be spelt as convolutions
+        if y and has_weights and op.matrix and op.matrix.dtype in (DType.I4, DType.I8) and not source.trained:
             origin = source.notes.origins.get(y, Origin(source.layer(y), None, True))
             variance = _weight_noise(ranges, source.producer[y], op)
             cycles = op_cycles(op, target, 2 // op.inputs[0].dtype.itemsize)  # its input is likely to have 16 bits too
