@@ -48,7 +48,7 @@ MODELS = {
 def program(name, folder):
     torch.manual_seed(0)
     model, samples = MODELS[name](datasets.images(folder, "calibration", limit=SAMPLES)[0])
-    compiled = torch.compile(model.eval(), backend="tpu")
+    compiled = torch.compile(model.eval(), backend="tpu", options={"fidelity": None})  # random weights get widened
     with torch_tpu.calibrate(compiled):
         for x in samples.split(1):
             compiled(x)

@@ -29,7 +29,7 @@ def x86(name):
     ],
 )
 def test_each_path_uses_its_dot_product_and_never_the_one_that_saturates(path, mode, instruction, register):
-    text = jit.assembly(matrix.multiply, x86(path), mode, False)
+    text = jit.assembly(matrix.multiply, x86(path), matrix.Loop(mode, False, 1))
     uses = [line for line in text.splitlines() if instruction in line.split()]
     assert len(uses) >= isa.PATHS[path].rows * isa.PATHS[path].panels and all(register in line for line in uses)
     assert "pmaddubsw" not in text and "vpdpbusds" not in text and ("zmm" in text) == (register == "zmm")
@@ -38,7 +38,9 @@ def test_each_path_uses_its_dot_product_and_never_the_one_that_saturates(path, m
 
 @pytest.mark.parametrize(("mode", "instruction"), [("quads", "sdot"), ("pairs", "smlal")])
 def test_the_arm_path_compiles_for_apple_silicon(mode, instruction):
-    text = jit.assembly(matrix.multiply, isa.PATHS["dotprod"]._replace(triple="arm64-apple-darwin"), mode, False)
+    text = jit.assembly(
+        matrix.multiply, isa.PATHS["dotprod"]._replace(triple="arm64-apple-darwin"), matrix.Loop(mode, False, 1)
+    )
     assert text.count(instruction) >= 80
 
 

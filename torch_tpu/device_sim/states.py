@@ -3,12 +3,12 @@
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 
 import numpy as np
 
 from torch_tpu.device_sim import reference
 from torch_tpu.device_sim.device import Device
+from torch_tpu.device_sim.reference.arithmetic import dequantise
 from torch_tpu.device_sim.reference.graphs import initial_stored
 from torch_tpu.ir.errors import TpuError, suggestion
 from torch_tpu.ir.graph import Graph
@@ -60,8 +60,9 @@ class StateStore:
                 return reference.download(port, stored)
             if port.tensor.type.per_channel and axis == port.order[-1]:
                 return reference.download(port, stored).take(positions, axis)
-            shape = (*port.shape[:axis], len(positions), *port.shape[axis + 1 :])
-            return reference.download(replace(port, shape=shape), stored.take(positions, port.order.index(axis)))
+            rows = stored.take(positions, port.order.index(axis))
+            values = dequantise(rows, port.tensor.type) if port.is_float else rows.astype(port.dtype)
+            return values.transpose([*map(port.order.index, range(rows.ndim))])
 
     def write(self, name: str, value: np.ndarray) -> None:
         with self._held(name):

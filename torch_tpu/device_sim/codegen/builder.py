@@ -88,9 +88,9 @@ class Builder:
     def copy(self, target: Value, source: Value, nbytes: Value) -> None:
         self.call("memmove", I64, target, source, nbytes)
 
-    def prefetch(self, address: Value, write: bool = False) -> None:
-        """Asks for the line at `address`, which need not be valid: to `write` soon, or for the second-level cache."""
-        hints = [self.constant(number, I32) for number in ((1, 3, 1) if write else (0, 2, 1))]
+    def prefetch(self, address: Value, write: bool = False, nearest: bool = False) -> None:
+        """Asks for the line at `address`, valid or not: to `write`, or for the `nearest` cache, or else the next."""
+        hints = [self.constant(number, I32) for number in (int(write), 3 if write or nearest else 2, 1)]
         self.call("llvm.prefetch.p0", ir.VoidType(), Value(self.code, self.pointer(address, I8)), *hints)
 
     def call(self, name: str, result: Type, *args: Value) -> Value:

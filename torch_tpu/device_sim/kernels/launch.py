@@ -120,7 +120,7 @@ class Prefetcher:
 
     def pace(self, steps: int) -> Value:
         """How far to `advance` in each round of a loop that takes so many steps a round."""
-        return (self._address < self._end).select(self._ahead.pace * steps, 0)
+        return (self._address < self._end).select((self._ahead.pace * steps).min(CACHE_LINE), 0)
 
     def advance(self, pace: Value) -> None:
         self._k.prefetch(self._address.get())

@@ -47,6 +47,9 @@ _CHUNK_PIXELS = 288
 _CHUNK_BYTES = 320 * 1024  # of staged inputs, which should stay in the second-level cache
 _FEWEST_CHUNK_PIXELS = 48
 _BLOCK_PIXELS = 60  # that go through the epilogue together
+_NEAR_BYTES = 40 * 1024  # of a register tile's weights, which stay in the first-level cache
+_AHEAD_BYTES = 512
+_THIN_ROWS = 2
 _SHORTEST_FLUSH = 32  # products; if 32 bits hold fewer, 64-bit sums are quicker
 
 
@@ -70,6 +73,19 @@ class Product(NamedTuple):
     slab: Word
 
 
+class Loop(NamedTuple):
+    """What the product's machine code depends on.
+
+    A `thin` product has so few pixels that staging its weights would not pay, and reads them in this storage.
+    """
+
+    mode: str
+    flushes: bool  # 32-bit sums are added to 64-bit ones every `flush_bytes` of a pixel
+    steps: int  # in one round of the inner loop
+    far: bool = False  # the weights come from the second-level cache, and are prefetched
+    thin: DType | None = None
+
+
 class _Setup:
     """What all of an op's tiles share."""
 
@@ -87,7 +103,9 @@ class _Setup:
         self.finish = kernel(finish_rows, isa, self.epilogue.form)
         batches = isa.panels == BATCH and op.output.shape[-1] >= BATCH * LANES
         self.finish_panels = kernel(finish_panels, isa, self.epilogue.form) if batches else 0
-        self.code = kernel(multiply, isa, self.mode, self.flush > 0)
+        even = self.mode == "quads" and isa.run == 1 and not (op.depth if self.gathers else channels) % 8
+        far = isa.register_bits == 512 and op.depth * self.size * LANES * isa.panels > _NEAR_BYTES
+        self.loop = Loop(self.mode, self.flush > 0, 2 if even or self.mode == "pairs" else 1, far)
         padding = np.array(x.zero_point if self.mode == "quads" else 0, f"u{self.size}")
         self.padding = np.broadcast_to(padding, channels)
         self._last_weights: tuple[int, int] | None = None
@@ -100,6 +118,7 @@ class _Setup:
         stager: int,
         weights: Weights,
         place: Sequence[int],
+        thin: DType | None = None,
     ) -> Launch:
         """`place` is the local address of the first panel's weights, and the bytes from one panel to the next."""
         op, x, size = self.op, self.op.inputs[0], self.size
@@ -130,17 +149,22 @@ class _Setup:
         record = [*Lookahead(), *product, *weights, *self.epilogue.record(command), *plan.record]
         products = plan.vectors * -(-op.depth * size // 4)
         steps = -(-products // (self.isa.rows * self.isa.panels))
-        return Launch(self.code, record, 4 * plan.vectors + products // 2, slab + slab_bytes + SLACK, steps=steps)
+        loop = Loop(self.mode, self.flush > 0, size, thin=thin) if thin else self.loop
+        work, scratch = 4 * plan.vectors + (4 * products if thin else products // 2), slab + slab_bytes + SLACK
+        return Launch(kernel(multiply, self.isa, loop), record, work, scratch, steps=steps)
 
     def _by_pixels(self, command: Compute, pixels: int) -> bool:
         """Whether less would cross between the cores' caches if each thread took pixels, rather than panels.
 
         The threads shared the copying of new weights, so those lie in different caches. Old ones lie in all.
+        Pixels are shared too where a thread's panels would not fill a register tile.
         """
         weights, previous = (command.parameters, command.origin[-1]), self._last_weights
         self._last_weights, outputs = weights, command.output.shape[-1]
         old = weights == previous and isinstance(self.op, Conv)
-        return old or pixels * (self.channels + outputs) > self.op.depth * outputs
+        return (
+            old or outputs < 2 * self.isa.panels * LANES or pixels * (self.channels + outputs) > self.op.depth * outputs
+        )
 
 
 def _mode(x: TensorType, weight: TensorType, isa: Isa, wide: bool, flush: int) -> str:
@@ -166,6 +190,8 @@ def conv_launcher(op: Conv, isa: Isa) -> Launcher:
         geometry = window_geometry(op, command)
         if patches and winograd.pays(geometry):
             return patches.launch(command, geometry, outputs, place)
+        if geometry.pixels <= _THIN_ROWS and panel.lanes == LANES and not dtype.is_float:
+            return setup.launch(command, geometry, outputs, 0, weights, place, thin=dtype)
         return setup.launch(command, geometry, outputs, stager, weights, place)
 
     return launch
@@ -190,14 +216,14 @@ def matmul_launcher(op: MatMul, isa: Isa) -> Launcher:
     return launch
 
 
-def multiply(k: Builder, mode: str, flushes: bool) -> None:
-    """With `flushes`, 32-bit sums are added to 64-bit ones every `flush_bytes` of a pixel."""
-    _Multiplier(k, mode, flushes).emit()
+def multiply(k: Builder, loop: Loop) -> None:
+    _Multiplier(k, loop).emit()
 
 
 class _Multiplier:
-    def __init__(self, k: Builder, mode: str, flushes: bool) -> None:
-        self.k, self.mode, self.flushes, self.size = k, mode, flushes, element_bytes(mode)
+    def __init__(self, k: Builder, loop: Loop) -> None:
+        mode, flushes = loop.mode, loop.flushes
+        self.k, self.loop, self.mode, self.flushes, self.size = k, loop, mode, flushes, element_bytes(mode)
         self.call = call = Call(k)
         self.prefetcher = Prefetcher(k, call)
         self.product, self.weights_record = call.take(Product), call.address
@@ -207,6 +233,10 @@ class _Multiplier:
         self.accumulator = vector(I64 if mode == "wide" else self.element)
         self.sum_bytes = 8 * LANES if flushes else bits_of(self.accumulator) // 8
         self.rows, self.panels = (k.isa.rows // 3, 1) if mode == "wide" else (k.isa.rows, k.isa.panels)
+        self.pitch = LANES  # a panel's bytes for each byte of a pixel
+        if loop.thin:
+            self.rows = min(self.rows, _THIN_ROWS)
+            self.pitch = LANES * loop.thin.itemsize // self.size // (2 if loop.thin is DType.I4 else 1)
         self.sums = k.stack(self.panels * _BLOCK_PIXELS * self.sum_bytes)
         gathers = self.product.columns.differs(0)
         self.taps = gathers.select(k.constant(1), self.windows.jobs.taps)
@@ -298,7 +328,7 @@ class _Multiplier:
             is_zero = self.product.zero_point.equals(k.isa.quad_bias)
             for step in k.range(is_zero.select(k.constant(0), (self.depth + 3) // 4)):
                 for total, panel in zip(totals, weights, strict=True):
-                    total.set(dot_quads(k, total, zero_points, k.load(panel + step * STEP_BYTES, vector(I32))))
+                    total.set(dot_quads(k, total, zero_points, self._column(panel, 4 * step, 0)))
         return [0 - total for total in totals]
 
     def _tile(self, height: int, table: Value, weights: Sequence[Value], initial: Sequence[Value], sums: Value) -> None:
@@ -313,7 +343,7 @@ class _Multiplier:
             k.store(address, k.constant(0, vector(I64)))
         for tap in k.nonempty_range(0, self.taps):
             pixels = [k.load(table + tap * self.windows.jobs.table_pitch + row * WORD) for row in range(height)]
-            panels = [panel + tap * self.tap_bytes * LANES for panel in weights]
+            panels = [panel + tap * self.tap_bytes * self.pitch for panel in weights]
             if not self.flushes:
                 self._steps(totals, pixels, panels, k.constant(0), self.tap_bytes)
                 continue
@@ -329,18 +359,26 @@ class _Multiplier:
         self, totals: list[list[Variable]], pixels: list[Value], panels: list[Value], start: Value, stop: Value
     ) -> None:
         k, run = self.k, self.k.isa.run if self.mode == "quads" else 1
-        unrolled = 2 if self.mode == "pairs" else 1
-        pace = self.prefetcher.pace(unrolled)
-        whole = stop - (stop - start) % (4 * run)
+        pace, whole = self.prefetcher.pace(self.loop.steps), stop - (stop - start) % (4 * run)
         for first in k.range(start, whole, 4 * run) if run > 1 else ():
             self.prefetcher.advance(pace * run)
             runs = [biased(k, k.load(pixel + first, vector(I32, run))) for pixel in pixels]
             for step in range(run):
-                self._products(totals, (x.pick([step] * LANES) for x in runs), panels, first + 4 * step)
-        for first in k.range(whole, stop, 4) if run > 1 else k.nonempty_range(start, stop, 4 * unrolled):
+                self._products(totals, (x.pick([step] * LANES) for x in runs), panels, first + 4 * step, 0)
+        for first in k.range(whole, stop, 4) if run > 1 else k.nonempty_range(start, stop, 4 * self.loop.steps):
             self.prefetcher.advance(pace)
-            for offset in (first + 4 * step for step in range(unrolled)):
-                self._products(totals, (self._spread(pixel + offset) for pixel in pixels), panels, offset)
+            for step in range(self.loop.steps):
+                spread = (self._spread(pixel + first + 4 * step) for pixel in pixels)
+                self._products(totals, spread, panels, first, step)
+
+    def _column(self, panel: Value, first: Value, step: int) -> Value:
+        """A panel's weights for one step of the round that starts at byte `first` of a pixel."""
+        k, address = self.k, panel + first * self.pitch
+        if self.loop.thin:
+            return staging.integer_steps(k, address, self.loop.thin, self.mode)[step].view(I32)
+        if self.loop.far:
+            k.prefetch(address + (step * STEP_BYTES + _AHEAD_BYTES), nearest=True)
+        return k.load(address + step * STEP_BYTES, vector(self.element))
 
     def _spread(self, address: Value) -> Value:
         """A pixel's bytes for one step, in every lane."""
@@ -350,9 +388,9 @@ class _Multiplier:
         return (biased(self.k, x) if self.mode == "quads" else x).splat()
 
     def _products(
-        self, totals: list[list[Variable]], inputs: Iterable[Value], panels: list[Value], offset: Value
+        self, totals: list[list[Variable]], inputs: Iterable[Value], panels: list[Value], first: Value, step: int
     ) -> None:
-        columns = [self.k.load(panel + offset * LANES, vector(self.element)) for panel in panels]
+        columns = [self._column(panel, first, step) for panel in panels]
         for x, row in zip(inputs, totals, strict=True):
             for total, column in zip(row, columns, strict=True):
                 total.set(self._step(total, x, column))
