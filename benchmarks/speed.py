@@ -3,8 +3,8 @@
     python -m benchmarks.speed IMAGES SENTENCES [--only NAME ...] [--cache FOLDER] [--threads N]
 
 IMAGES and SENTENCES are the data folders of `datasets.py`; a few calibration samples are all that is read. Weights come
-from the Hugging Face hub, except MobileNetV2's, which are random, with BatchNorm statistics taken from the images.
-`--cache` keeps ONNX Runtime's files and our calibration tables for the next run. `peer.py` says which forms count.
+from the Hugging Face hub. `--cache` keeps ONNX Runtime's files and our calibration tables for the next run. `peer.py`
+says which forms count.
 """
 
 import argparse
@@ -40,19 +40,10 @@ def pictures(folders, *normalisation):
     return (datasets.images(folders.images, "calibration", *normalisation, limit=SAMPLES)[0],)
 
 
-def resnet(depth, folders):
+def from_timm(name, folders):
     import timm
 
-    return timm.create_model(f"resnet{depth}.a1_in1k", pretrained=True), pictures(folders)
-
-
-def mobilenet(folders):
-    import torchvision
-
-    torch.manual_seed(0)
-    model, samples = torchvision.models.mobilenet_v2(), pictures(folders)
-    torch.optim.swa_utils.update_bn([samples], model)
-    return model, samples
+    return timm.create_model(name, pretrained=True), pictures(folders)
 
 
 def distilbert(folders):
@@ -80,9 +71,9 @@ class Case(NamedTuple):
 
 
 MODELS = {
-    "resnet18": Case(functools.partial(resnet, 18), sizes=(1, 16)),
-    "resnet50": Case(functools.partial(resnet, 50), sizes=(1, 16)),
-    "mobilenetv2": Case(mobilenet),
+    "resnet18": Case(functools.partial(from_timm, "resnet18.a1_in1k"), sizes=(1, 16)),
+    "resnet50": Case(functools.partial(from_timm, "resnet50.a1_in1k"), sizes=(1, 16)),
+    "mobilenetv2": Case(functools.partial(from_timm, "mobilenetv2_100.ra_in1k")),
     "distilbert": Case(distilbert, transformer=True),
     "vit": Case(vit, calibrating=4, transformer=True),
 }
@@ -132,7 +123,7 @@ def _signed(forms):
 
 
 def float_row(options):
-    model, (samples,) = resnet(50, options)
+    model, (samples,) = MODELS["resnet50"].make(options)
     rivals = {"ours": on_device(model.eval()), "eager": model}
     ours, eager = race(rivals, [samples[:1]], options).values()
     return f"Uncalibrated f32 resnet50: {1e3 * ours:.2f} ms, eager {1e3 * eager:.2f} ms, ratio {ours / eager:.2f}"

@@ -146,3 +146,17 @@ def test_a_goal_out_of_reach_gives_remedies_that_work():
 def test_a_goal_is_a_cosine(goal):
     with pytest.raises(TpuError, match="between 0 and 1"):
         tpu(fragile(), fidelity=goal)
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda m, x: m.conv(x) * nn.functional.hardsigmoid(m.conv(x).mean((2, 3), keepdim=True)),
+        lambda m, x: m.norm(m.conv(x).tanh()),
+        lambda m, x: nn.functional.interpolate(m.conv(x), (5, 13), mode="bilinear"),
+    ],
+)
+def test_the_check_judges_ops_that_tflite_spells_as_convolutions(forward):
+    model, x = Model(forward, conv=nn.Conv2d(3, 8, 3), norm=nn.BatchNorm2d(8)).eval(), torch.randn(4, 3, 9, 9)
+    with pytest.warns(UserWarning, match="under the fidelity goal"):
+        calibrated(model, [(x,)], target="ethos-u55", precision="int8", fidelity=0.9999999)

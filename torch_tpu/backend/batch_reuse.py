@@ -9,8 +9,7 @@ from torch.utils._pytree import tree_leaves
 
 from torch_tpu.backend.dynamo_graph import Captured
 from torch_tpu.compiler.pipeline import Compiled
-from torch_tpu.ir import ops
-from torch_tpu.ir.graph import Graph, Scan
+from torch_tpu.compiler.shares import sample_tensors
 
 _TAKE_SIZES = ("view", "reshape", "expand", "unflatten")
 _FOLLOW_PLACE = ("roll", "tril", "triu")  # these may leave a small batch alone, and not a larger one
@@ -67,11 +66,11 @@ class Chunks(NamedTuple):
         trace, stages = captured.trace, compiled.device_stages
         batched = [position in positions for position in trace.positions]
         plain = all(not y.view and (not y.strides or y.strides[0] == max(y.strides)) for y in trace.results)
-        if len(compiled.steps) != 1 or not stages or stages[0].graph.states or trace.mutated or not plain:
+        if len(compiled.steps) != 1 or not stages or trace.mutated or not plain:
             return None
         reads = [batched[number] for number in compiled.steps[0].inputs]
         ports = [port for port, is_batched in zip(stages[0].graph.inputs, reads, strict=True) if is_batched]
-        if not ports or not _keeps_samples_apart(stages[0].graph, ports):
+        if not ports or sample_tensors(stages[0].graph, ports) is None:
             return None
         return Chunks(compiled, ports[0].shape[0], batched)
 
@@ -82,25 +81,3 @@ class Chunks(NamedTuple):
             parts.append(self.compiled([x[samples] if own else x for x, own in zip(inputs, self.batched, strict=True)]))
         parts[-1] = [y[: count - start] for y in parts[-1]]
         return [torch.cat(column) for column in zip(*parts, strict=True)]
-
-
-def _keeps_samples_apart(graph: Graph, ports: Sequence[Any]) -> bool:
-    """Whether each op computes each sample's rows of its output from that sample's rows alone, and in integers."""
-    count, batched = ports[0].shape[0], {port.tensor for port in ports}
-    for op in graph.ops:
-        in_float = any(x.dtype.is_float for x in op.inputs) and not isinstance(op, ops.Movement | ops.Convert)
-        if in_float or isinstance(op, Scan):
-            return False
-        if operands := [index for index, x in enumerate(op.inputs) if x in batched]:
-            if op.output.shape[0] % count or not all(_follows(op, index, count) for index in operands):
-                return False
-            batched.add(op.output)
-    return all(port.order[0] == 0 for port in (*ports, *graph.outputs))
-
-
-def _follows(op: ops.Op, index: int, count: int) -> bool:
-    if isinstance(op, ops.Reshape):
-        return True
-    made, read = op.output.shape[0] // count, op.inputs[index].shape[0] // count
-    windows = (op.window(index, ((n * made, (n + 1) * made), *op.output.box[1:]))[0] for n in range(count))
-    return all(n * read <= low and high <= (n + 1) * read for n, (low, high) in enumerate(windows))

@@ -1,5 +1,6 @@
 """One graph from Dynamo, and tracing it for concrete arguments. It holds nothing of any one model."""
 
+import contextlib
 import math
 import operator
 from collections import Counter
@@ -71,7 +72,7 @@ class Segment:
         self.sources = dynamo.arguments_of(self.module)
         self.break_reason = dynamo_frames.break_reason(getattr(module, "compile_subgraph_reason", None))
         self.tracked_results, self.tracked_arguments = dynamo.gradients_of(self.module)
-        self.written = dynamo.written_arguments(self.module)
+        self.written, self._captured = dynamo.written_arguments(self.module), False
         ends = {node: _End(is_result, index) for is_result in (0, 1) for index, node in enumerate(nodes[is_result])}
         self.returned = None if returned is None else {ends[node] for node in returned if node in ends}
         self.rebound = {
@@ -84,10 +85,18 @@ class Segment:
         return _name(self.sources[position].parts)
 
     def capture(self, args: Sequence[Any], weights: Mapping[int, str], context: Context) -> Captured:
+        if self._captured:
+            with contextlib.suppress(RuntimeError, IndexError, TpuError):  # some ops refuse a sketch's zeros
+                return self._capture(args, weights, context, sketching=True)
+        captured, self._captured = self._capture(args, weights, context, sketching=False), True
+        return captured
+
+    def _capture(self, args: Sequence[Any], weights: Mapping[int, str], context: Context, sketching: bool) -> Captured:
         names, counts = context.names, context.counts
         locator = Locator(names, self.module, self.sources, args, context.by_caller)
         self._check_limits(args, locator)
         tracer = Tracer(KEPT, Namer(counts), QUANTISER_OPS)
+        tracer.sketching = sketching
         interpreter, plain = _Interpreter(self.module, tracer, locator), {}
 
         def tensors(*values: Any) -> list[torch.Tensor]:

@@ -11,6 +11,7 @@ from torch import fx
 
 from torch_tpu.compiler.options import Settings
 from torch_tpu.compiler.resident import Resident, Rows
+from torch_tpu.compiler.shares import Shares
 from torch_tpu.compiler.simplify import simplify
 from torch_tpu.compiler.unobserved import rangeless, with_branches
 from torch_tpu.device_sim import reference
@@ -28,7 +29,7 @@ from torch_tpu.lowering.fuse_lookups import fuse_lookups
 from torch_tpu.lowering.lower import lower
 from torch_tpu.lowering.planning import plan
 from torch_tpu.lowering.states import with_states
-from torch_tpu.program import Program, run_arrays
+from torch_tpu.program import Program, run_arrays, thread_count
 from torch_tpu.quant.policy import Policy
 from torch_tpu.quant.quantise import quantise
 from torch_tpu.quant.weights.cache import WeightCache
@@ -126,8 +127,12 @@ class DeviceStage:
     def _resident(self) -> Resident:
         return Resident(self.program, self.rows)
 
+    @cached_property
+    def _shares(self) -> Shares | None:
+        return Shares.of(self.graph, self.settings.policy.target, self.settings.objective)
+
     def forget_program(self) -> None:
-        for name in ("program", "_resident"):
+        for name in ("program", "_resident", "_shares"):
             vars(self).pop(name, None)
 
     def __call__(self, inputs: Sequence[torch.Tensor], in_place: bool = False) -> list[torch.Tensor]:
@@ -135,9 +140,11 @@ class DeviceStage:
         if on_device and self.rows:
             return self._resident.run(inputs, in_place)
         arrays = [x.numpy() for x in inputs]
-        return list(
-            map(torch.from_numpy, run_arrays(self.program, arrays) if on_device else reference.run(self.graph, arrays))
-        )
+        if not on_device:
+            results = reference.run(self.graph, arrays)
+        else:
+            results = self._shares.run(arrays, thread_count()) if self._shares else run_arrays(self.program, arrays)
+        return list(map(torch.from_numpy, results))
 
 
 class Ports(NamedTuple):

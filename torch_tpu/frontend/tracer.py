@@ -1,7 +1,8 @@
 """Records the ATen ops of one real run as a float graph.
 
 In inference mode the dispatcher shows composite ops whole, so the tracer chooses what to break up. Running on the real
-tensors costs one eager call, far less than exporting with fake ones, and that price is paid for every new input shape.
+tensors costs one eager call, far less than exporting with fake ones. A *sketch*, for one more shape of code that has
+been traced before, costs less again: it takes zeros for the results of linear layers.
 """
 
 import operator
@@ -108,6 +109,7 @@ class Tracer(TorchDispatchMode):
         self._args: list[Any] = []
         self._originals: dict[int, torch.Tensor] = {}
         self._random_state: torch.Tensor | None = None
+        self.sketching = False
 
     def trace(self, function: Callable[..., Any], args: Sequence[Any], weights: Mapping[int, str]) -> Trace:
         """`weights` names the arguments that are constants. No argument changes, and no random number is used up."""
@@ -211,6 +213,9 @@ class Tracer(TorchDispatchMode):
                 raise Untraceable(f"{op_name(op)} reads memory directly")
             if torch.Tag.data_dependent_output in op.tags or _has_dynamic_shape(op, named):
                 raise Untraceable(f"{op_name(op)} makes a size or a number from tensor values")
+            if self.sketching and op is aten.linear.default and named["weight"].ndim == 2:
+                x = named["input"]
+                return self._bind(x.new_zeros((*x.shape[:-1], len(named["weight"]))), op, named)
         return self.record(op, **named)
 
     def record(self, target: Any, /, **named: Any) -> Any:

@@ -21,6 +21,11 @@ class Reach:
     group: int = 1
     table: np.ndarray | None = None
 
+    @property
+    def is_same(self) -> bool:
+        """Whether output p reads input p alone."""
+        return (self.stride, self.start, self.extent, self.group) == (1, 0, 1, 1) and self.table is None
+
     def span(self, out: Span, size: int) -> Span:
         """The inputs that outputs `out` need, cut to the axis. Never empty, even if they see only padding."""
         if self.axis is None:
