@@ -315,3 +315,41 @@ def test_a_cache_that_depends_only_on_shapes_does_not_stop_an_export(batches):
             assert not program.states and not any(op.output.dtype.is_float for op in program.ops[:-1])
             assert torch.equal(program(x), compiled(x))
         assert_near(compiled(x), twin(x), 0.03)
+
+
+def _remembered(m, x):
+    if "bias" not in m.memo:
+        m.memo["bias"] = m.table[[2, 0, 1, 0]] * 2
+    return m.linear(x) + m.memo["bias"] * m.gains[1][0]
+
+
+@pytest.mark.parametrize("batches", [1, 3])
+@pytest.mark.parametrize("warm", [False, True])
+def test_tensors_in_a_modules_dicts_and_lists_are_constants(batches, warm):
+    gains = [None, (torch.rand(4) + 1,)]
+    model = Model(_remembered, linear=nn.Linear(4, 4), table=nn.Parameter(torch.randn(3)), memo={}, gains=gains)
+    twin, x = copy.deepcopy(model), torch.randn(16, 4)
+    with torch.no_grad(), warnings.catch_warnings(action="error"):
+        warm and model(x)
+        with torch_tpu.calibrate(compiled := tpu(model)):
+            for _ in range(batches):
+                compiled(x)
+        assert_near(compiled(x), twin(x), 0.02)
+        assert torch.equal(torch_tpu.export(compiled, x)(x), compiled(x))
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_an_item_that_the_caller_keeps_changing_is_followed(in_place):
+    model = Model(lambda m, x: m.linear(x) + m.shifts[0], linear=nn.Linear(4, 4), shifts=[torch.zeros(4)])
+    compiled, x = tpu(model), torch.randn(16, 4)
+
+    def step():
+        model.shifts[0] = model.shifts[0].uniform_(-1, 1) if in_place else torch.rand(4) * 2 - 1
+        return compiled(x), model(x)
+
+    with torch.no_grad():
+        with torch_tpu.calibrate(compiled):
+            for _ in range(20):
+                step()
+        for _ in range(5):
+            assert_near(*step(), 0.05)

@@ -75,6 +75,7 @@ class Segment:
         self.written, self._captured = dynamo.written_arguments(self.module), False
         ends = {node: _End(is_result, index) for is_result in (0, 1) for index, node in enumerate(nodes[is_result])}
         self.returned = None if returned is None else {ends[node] for node in returned if node in ends}
+        self.containers = {parts[:-1] for parts in stored}  # that the frame changes
         self.rebound = {
             position: ends.get(stored[source.parts])
             for position, source in enumerate(self.sources)

@@ -10,10 +10,12 @@ import re
 import zlib
 from collections import defaultdict
 from collections.abc import Container, Iterator, Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import fx, nn
+from torch.utils._pytree import tree_leaves
 
 from torch_tpu.backend import dynamo
 from torch_tpu.frontend.naming import Place
@@ -25,6 +27,7 @@ _WRAPPERS = ("module", "_orig_mod")  # DistributedDataParallel, EMA models and t
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _NOT_THE_USERS = _TORCH, "<eval_with_key", contextlib.__file__, os.path.dirname(os.path.dirname(__file__)) + os.sep
 _MAX_HELD = 256  # items of a list or dict that are searched for modules
+_TORCHS_OWN = vars(nn.Module()).keys()
 _REPARAMETRISED = re.compile(r"\.(?:(\w+)_(?:orig|v)|parametrizations\.(\w+)\.original1?)$")  # torch.nn.utils's names
 _ADDED = re.compile(r"_g$|\.parametrizations\.")
 _FRAME = re.compile(r'File "(.*)", line (\d+), in .*\n(?:\s*(?!File ")(\S.*))?')
@@ -111,6 +114,13 @@ class ModelNames:
                 self.tensors[id(root)].append(name)
                 self.held.append(root)
         self._versions = {name: (id(x), _version(x)) for x in self.held for name in self.tensors[id(x)]}
+
+    @cached_property
+    def contained(self) -> set[int]:
+        """The ids of the tensors in modules' plain lists, tuples and dicts."""
+        attributes = (pair for module in self.modules.values() for pair in vars(module).items())
+        holders = [x for name, x in attributes if name not in _TORCHS_OWN and isinstance(x, list | tuple | dict)]
+        return {id(x) for x in tree_leaves(holders) if isinstance(x, torch.Tensor)}
 
     def changed_since(self, earlier: "ModelNames") -> set[str]:
         """The buffers and attributes that are new, or have been written to."""

@@ -47,8 +47,9 @@ def _geometry(x: Any) -> Hashable:
 class Site:
     """Sorts a graph's tensor arguments into `weights`, which are constants, and `inputs`.
 
-    An attribute that gets new values is `loose`. It stays a constant for as long as each shape sees one value, as in a
-    cache of anchors, and otherwise is state, and an input. `states` names those that calls are known to change.
+    An attribute, or an item of one, that gets new values is `loose`. It stays a constant for as long as each shape sees
+    one value, as in a cache of anchors, and otherwise is state, and an input. `states` names those that calls are known
+    to change.
     """
 
     def __init__(
@@ -57,11 +58,20 @@ class Site:
         self.segment, self.states, self.cache, self.lock = segment, states, cache, threading.RLock()
         self.last_call, names, passed = 0, context.names, context.passed
         tensors = {position: x for position, x in enumerate(args) if isinstance(x, torch.Tensor)}
+        self._contained = {
+            position
+            for position, x in tensors.items()
+            if context.by_caller  # an older table has them as inputs
+            and id(x) not in names.tensors
+            and id(x) in names.contained
+            and segment.sources[position].parts[:-1] not in segment.containers
+        }
         self.names = {
             position: (names.tensors.get(id(x)) or [".".join(segment.sources[position].parts)])[0]
             for position, x in tensors.items()
             if isinstance(x, torch.nn.Parameter)
             or (id(x) not in passed and (id(x) in names.tensors or segment.sources[position].held))
+            or (id(x) not in passed and position in self._contained)
         }
         changing = {*segment.rebound, *segment.written}
         self.weights = {position: name for position, name in self.names.items() if position not in changing}
@@ -94,7 +104,8 @@ class Site:
             return False
         for position, old in zip(self._fixed, self.watch.weights, strict=True):
             is_attribute = not self.segment.sources[position].held and not isinstance(old, torch.nn.Parameter)
-            if self.weights[position] in self.states or (is_attribute and args[position] is not old):
+            may_vary = self.weights[position] in self.states or position in self._contained
+            if may_vary or (is_attribute and args[position] is not old):
                 self.loose.add(position)
         self._reset(args)
         return True
