@@ -35,10 +35,11 @@ class Resident:
                     marks.pop(name, None)
                     self._store.write(name, x.numpy())
             results, saturated = self._store.run([x.numpy() for x in inputs[:count]], thread_count())
-            news = []
+            places = {name: _index(rows[0], results[rows[1]]) for name, rows in self._rows.items() if rows and in_place}
+            news, written = [], self._store.read_rows(places)
             for name, x in olds.items():
-                if in_place and (rows := self._rows[name]):
-                    marks[name] = self._update(name, x, rows[0], results[rows[1]], marks.get(name))
+                if name in places:
+                    marks[name] = _update(x, places[name], written[name], marks.get(name))
                     news.append(x)
                 else:
                     marks[name] = value = self._store.read(name)
@@ -52,20 +53,22 @@ class Resident:
             )
         return [*map(torch.from_numpy, results), *news]
 
-    def _update(
-        self, name: str, x: torch.Tensor, axis: int, positions: np.ndarray, mark: object
-    ) -> Hashable | np.ndarray:
-        positions = positions.reshape(-1)
-        where: Any = (*[slice(None)] * axis, positions)
-        values = self._store.read(name, axis, positions)
-        x.numpy()[where] = values
-        if not x.is_inference():
-            torch.autograd.graph.increment_version(x)
-            return _identity(x)
-        if not isinstance(mark, np.ndarray):
-            return x.numpy().copy()
-        mark[where] = values
-        return mark
+
+def _index(axis: int, positions: np.ndarray) -> tuple[Any, ...]:
+    rows = slice(first := positions.item(), first + 1 or None) if positions.size == 1 else positions.reshape(-1)
+    return *[slice(None)] * axis, rows
+
+
+def _update(x: torch.Tensor, index: tuple[Any, ...], values: np.ndarray, mark: object) -> Hashable | np.ndarray:
+    """Writes a cache's new rows, and gives its new mark."""
+    x.numpy()[index] = values
+    if not x.is_inference():
+        torch.autograd.graph.increment_version(x)
+        return _identity(x)
+    if not isinstance(mark, np.ndarray):
+        return x.numpy().copy()
+    mark[index] = values
+    return mark
 
 
 def _identity(x: torch.Tensor) -> Hashable:

@@ -3,17 +3,36 @@
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from torch_tpu.device_sim import reference
 from torch_tpu.device_sim.device import Device
-from torch_tpu.device_sim.reference.arithmetic import dequantise
 from torch_tpu.device_sim.reference.graphs import initial_stored
 from torch_tpu.ir.errors import TpuError, suggestion
-from torch_tpu.ir.graph import Graph
+from torch_tpu.ir.graph import Graph, Port
 from torch_tpu.ir.ops import Movement
 from torch_tpu.ir.tensors import DType, Tensor
+
+
+class _Seen(NamedTuple):
+    """A state's stored values and their scales, along the user's axes."""
+
+    stored: np.ndarray
+    scales: np.ndarray
+    zero_point: int
+
+    @staticmethod
+    def of(port: Port, stored: np.ndarray) -> "_Seen":
+        kind, axes = port.tensor.type, np.argsort(port.order)
+        scales = np.broadcast_to(np.asarray(kind.scale, np.float32), stored.shape)
+        return _Seen(stored.transpose(axes), scales.transpose(axes), kind.zero_point)
+
+    def at(self, index: tuple[Any, ...]) -> np.ndarray:
+        stored = self.stored[index]
+        centred = stored.astype(np.int64) - self.zero_point if self.zero_point else stored
+        return centred.astype(np.float32) * self.scales[index]
 
 
 class StateStore:
@@ -48,21 +67,20 @@ class StateStore:
                 places = zip(self._ports.items(), e.input_addresses[len(e.graph.arguments) :], strict=True)
                 arena = self._workspace.arena
                 self._stored = {name: _view(arena, at - e.constant_bytes, port.tensor) for (name, port), at in places}
+                self._seen = {name: _Seen.of(port, self._stored[name]) for name, port in self._ports.items()}
             for state, port, _ in e.graph.state_ports:
                 self._stored[state.name][...] = initial_stored(state, port)
             self._interrupted, self._watched = False, self._accumulators
 
-    def read(self, name: str, axis: int | None = None, positions: np.ndarray | None = None) -> np.ndarray:
-        """The state as the user sees it, or only its slices at `positions` on `axis`. Floats are f32."""
+    def read(self, name: str) -> np.ndarray:
+        """The state as the user sees it. Floats are f32."""
         with self._held(name):
-            port, stored = self._ports[name], self._stored[name]
-            if axis is None or positions is None:
-                return reference.download(port, stored)
-            if port.tensor.type.per_channel and axis == port.order[-1]:
-                return reference.download(port, stored).take(positions, axis)
-            rows = stored.take(positions, port.order.index(axis))
-            values = dequantise(rows, port.tensor.type) if port.is_float else rows.astype(port.dtype)
-            return values.transpose([*map(port.order.index, range(rows.ndim))])
+            return reference.download(self._ports[name], self._stored[name])
+
+    def read_rows(self, wanted: Mapping[str, tuple[Any, ...]]) -> dict[str, np.ndarray]:
+        """Of some float states, the part at an index into the user's axes. It is quick for many small parts."""
+        with self._held(*wanted):
+            return {name: self._seen[name].at(index) for name, index in wanted.items()}
 
     def write(self, name: str, value: np.ndarray) -> None:
         with self._held(name):

@@ -24,6 +24,7 @@ from torch_tpu.tools.fidelity.roundings import Rounding
 
 _LEAST_GAIN = 1e-3  # a gradient sees nothing through a step or a saturated function, so local noise counts this much
 _WEIGHED_ROWS, _MOST_WHOLE = 4, 2**16  # of a tensor with more values than that
+_BLOCK = 2**24 + 1  # values, whose bytes the C library is sure to map apart from its heap
 _MOST_WEIGHED = 2**26  # values, past which fewer rows are weighed
 
 
@@ -32,6 +33,7 @@ class Probe:
 
     def __init__(self, found: Sequence[Rounding], rows: int) -> None:
         self.noise, self._rows, self._values = np.zeros(len(found)), rows, 1
+        self._spare = torch.empty(0, dtype=torch.bfloat16)
         self._by_key = defaultdict(list)
         for number, rounding in enumerate(found):
             self._by_key[rounding.origin.layer.key].append((number, rounding))
@@ -48,7 +50,7 @@ class Probe:
     def noise_at(self, forward: Callable[[], list[torch.Tensor]]) -> np.ndarray:
         """For each rounding, its noise over the signal, summed over the parts of what `forward` returns."""
         with torch.inference_mode(False), torch.enable_grad():
-            with torch.autograd.graph.saved_tensors_hooks(_halved, _restored):
+            with torch.autograd.graph.saved_tensors_hooks(self._saved, _restored):
                 ends, random = [y for y in forward() if y.requires_grad], np.random.default_rng(0)
             with contextlib.suppress(RuntimeError):  # an op has no derivative: what lies before it has only local noise
                 torch.autograd.backward(ends, [_direction(y.detach().numpy(), random) for y in ends])
@@ -65,7 +67,17 @@ class Probe:
         for number, error in self._errors(node, values):
             self.noise[number] += _LEAST_GAIN * min(_power(error) / (_power(values) or 1.0), 1.0)
             if y.requires_grad:
-                y.register_hook(partial(self._weigh, number, error.bfloat16()))
+                y.register_hook(partial(self._weigh, number, self._halved(error)))
+
+    def _saved(self, x: torch.Tensor) -> tuple[torch.Tensor, torch.dtype]:
+        return self._halved(x.detach()) if x.requires_grad else x, x.dtype
+
+    def _halved(self, x: torch.Tensor) -> torch.Tensor:
+        """Gradients need only be rough. Copies share large blocks, or they would pin holes all over the heap."""
+        if len(self._spare) < x.numel():
+            self._spare = torch.empty(max(x.numel(), _BLOCK), dtype=torch.bfloat16)
+        place, self._spare = self._spare.tensor_split([x.numel()])
+        return place.view(x.shape).copy_(x)
 
     def _first_rows(self, y: torch.Tensor) -> torch.Tensor:
         is_large = y.ndim > 1 and y.numel() > _MOST_WHOLE and not len(y) % self._rows
@@ -118,11 +130,6 @@ def _interpolated(function: Any, x: torch.Tensor, scale: float) -> torch.Tensor:
     gap = scale * 2 ** (16 - FINE_TABLE_BITS)
     below = (x / gap).floor() * gap
     return torch.lerp(function(below), function(below + gap), (x - below) / gap)
-
-
-def _halved(x: torch.Tensor) -> tuple[torch.Tensor, torch.dtype]:
-    """Gradients need only be rough, so what they are computed from is kept in half of the memory."""
-    return x.detach().bfloat16() if x.requires_grad else x, x.dtype
 
 
 def _restored(saved: tuple[torch.Tensor, torch.dtype]) -> torch.Tensor:
