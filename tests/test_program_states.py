@@ -99,7 +99,7 @@ def test_a_position_outside_the_cache_is_an_error_that_changes_nothing(position)
         program(row, np.int32([position]))
     assert np.array_equal(states_of(program).read(name), before)
     assert np.array_equal(program(row, np.int32([15])), row)
-    assert np.array_equal(states_of(program).read_rows({name: (np.array([15, 2]),)})[name], [row[0], before[2]])
+    assert np.array_equal(states_of(program).read(name)[[15, 2]], [row[0], before[2]])
 
 
 def test_a_refused_input_leaves_the_state():

@@ -8,7 +8,7 @@ from torch import nn
 
 import torch_tpu
 from tests.fx_passes.passes import calls, rewritten
-from tests.harness import Model, assert_near
+from tests.harness import Model, assert_near, calibrated
 from tests.integers import calibrated_on, decibels, in_integers
 from torch_tpu.fx_passes.resolve_writes import resolve_writes
 
@@ -185,3 +185,8 @@ def test_random_writes_through_random_views_keep_eagers_values(seed):
         return y, y[read] * 2
 
     rewritten([resolve_writes], function, x)
+
+
+def test_what_is_computed_from_a_constant_that_was_written_is_a_constant():
+    model, x = Model(lambda m, x: (x * 2)[1, ::2].fill_(0.5) * torch.tensor([3.0, 5.0]) + x[:, :2]), torch.randn(3, 4)
+    assert torch.allclose(calibrated(model, x, precision="int16")(x), model(x), atol=1e-3)

@@ -22,10 +22,14 @@ class Tensor(NamedTuple):
 
 
 class File:
-    """`dtype` is that of its activations. Scales, zero points and constants are drawn from the seed."""
+    """`dtype` is that of its activations. Scales, zero points and constants are drawn from the seed.
 
-    def __init__(self, dtype="int8", seed=0):
-        self.dtype, self.rng = dtype, np.random.default_rng(seed)
+    With `ties`, ratios of scales are all but simple fractions, so results show how a runtime rounds those ratios.
+    """
+
+    def __init__(self, dtype="int8", seed=0, ties=False):
+        self.dtype, self.rng, self.ties = dtype, np.random.default_rng(seed), ties
+        self.unit = self.rng.uniform(0.8, 1.2) if ties else 1
         self.graph, self.model = schema.SubGraphT(), schema.ModelT()
         self.graph.tensors, self.graph.operators = [], []
         self.model.version, self.model.subgraphs = 3, [self.graph]
@@ -38,6 +42,7 @@ class File:
         entry.type = getattr(schema.TensorType, dtype.upper())
         if dtype in ("int8", "uint8", "int16") and scale is None:
             scale = self.rng.uniform(0.02, 0.08) / 256 ** (dtype == "int16")
+            scale = self._simple(scale) * (self.unit if self.ties and self.pick(0, 3) else 1)
         if scale is not None:
             if zero_point is None:
                 zero_point = {"int8": self.pick(-60, 60), "uint8": self.pick(70, 190)}.get(dtype, 0)
@@ -52,6 +57,10 @@ class File:
         self.graph.tensors.append(entry)
         scale = 1.0 if scale is None else np.float32(scale)
         return Tensor(len(self.graph.tensors) - 1, tuple(entry.shape), dtype, scale, zero_point or 0)
+
+    def _simple(self, scale):
+        fraction, exponent = np.frexp(scale)
+        return np.ldexp(np.rint(fraction * 4) / 4, exponent) if self.ties else scale
 
     def pick(self, low, high):
         return int(self.rng.integers(low, high + 1))
@@ -82,7 +91,7 @@ class File:
             return self.constant(*shape), self.constant(count)
         dtype = "uint8" if self.dtype == "uint8" else "int8"
         scale = self.rng.uniform(0.004, 0.01, count if per_channel and dtype == "int8" else None) / depth**0.5
-        zero_point = None if dtype == "uint8" else 0
+        scale, zero_point = self._simple(scale), None if dtype == "uint8" else 0
         weight = self.tensor(shape, dtype, scale, zero_point, self.values(shape, dtype), axis)
         wide, bias = self.dtype == "int16", self.rng.integers(-3000, 3000, count)
         return weight, self.tensor([count], "int64" if wide else "int32", x.scale * weight.scale, 0, bias * 256**wide)
@@ -327,8 +336,8 @@ CASES = {
 }
 
 
-def made(case, dtype, seed):
-    file = File(dtype, seed)
+def made(case, dtype, seed, ties=False):
+    file = File(dtype, seed, ties)
     CASES[case][0](file)
     return file
 

@@ -36,6 +36,13 @@ def test_each_operator_eagerly_and_on_the_device(case, dtype):
     assert_gives_the_runtimes_result(without_dynamo(model, fallback="error", **options), file)
 
 
+@pytest.mark.parametrize(("case", "dtype"), [pair for pair in CASES if pair[1] != "float32"])
+def test_each_operator_rounds_its_ratios_as_the_runtime_does(case, dtype):
+    for seed in range(60):
+        file = files.made(case, dtype, seed, ties=True)
+        assert_gives_the_runtimes_result(imported(file), file)
+
+
 @pytest.mark.parametrize(
     "options", [{"target": "large", "precision": "int16"}, {"target": "cortex-m4"}, {"target": "ethos-u55"}]
 )

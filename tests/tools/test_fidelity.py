@@ -160,3 +160,9 @@ def test_the_check_judges_ops_that_tflite_spells_as_convolutions(forward):
     model, x = Model(forward, conv=nn.Conv2d(3, 8, 3), norm=nn.BatchNorm2d(8)).eval(), torch.randn(4, 3, 9, 9)
     with pytest.warns(UserWarning, match="under the fidelity goal"):
         calibrated(model, [(x,)], target="ethos-u55", precision="int8", fidelity=0.9999999)
+
+
+def test_the_check_differentiates_a_table_that_holds_a_constant():
+    model = Model(lambda m, x: m.linear(torch.maximum(x.exp(), torch.tensor([0.7])).log()), linear=nn.Linear(8, 8))
+    with pytest.warns(UserWarning, match="under the fidelity goal"), torch.inference_mode():
+        calibrated(model.eval(), [(torch.randn(4, 8),)], precision="int8", fidelity=0.9999999)

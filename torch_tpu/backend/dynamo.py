@@ -49,6 +49,7 @@ _MAX_REGIONS = 16
 # On one symbolic size, which then becomes a constant. Padding that is computed from the size, as TensorFlow's SAME is,
 # triples the guards' text at each layer, and Dynamo would never finish.
 _MOST_SIZE_GUARDS = 12
+_patch_shapes = shapes_config.patch  # type: ignore[attr-defined]
 _MODULE_CALL = torch.nn.Module._call_impl.__code__
 _WRITES = ("copy_", "add_", "index_copy_", "index_put_")
 _DERIVATIVES = ("_grad_increment_nesting", "_jvp_increment_nesting", "_enter_dual_level", "grad", "backward")
@@ -168,7 +169,7 @@ class _Configured:
     def __call__(self, frame: Any, *args: Any) -> Any:
         token = OURS.set(True)
         try:
-            with config.patch(_CONFIG), shapes_config.patch(symbol_guard_limit_before_specialize=_MOST_SIZE_GUARDS):
+            with config.patch(_CONFIG), _patch_shapes(symbol_guard_limit_before_specialize=_MOST_SIZE_GUARDS):
                 result = self._torchdynamo_orig_backend(frame, *args)
         finally:
             OURS.reset(token)

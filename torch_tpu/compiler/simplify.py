@@ -29,6 +29,7 @@ def simplify(traced: fx.Graph, for_integers: bool) -> fx.Graph:
         split_complex(part)
         promote_integers(part)
         resolve_writes(part)
+        fold_constants(part)  # a read may have become the constant that was written
         find_linears(part)
         fuse_norms(part, for_integers)
         split_long_norms(part)

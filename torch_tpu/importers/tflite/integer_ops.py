@@ -102,13 +102,12 @@ def with_bias(op: ops.Conv, bias: Operand | None, clamp: Clamp, float_product: b
 
 @integer("CONV_2D", "DEPTHWISE_CONV_2D")
 def conv(b: Builder, operator: Operator, x: Tensor) -> Tensor:
-    source, given, bias = (*operator.inputs, None)[:3]
+    _, given, bias = (*operator.inputs, None)[:3]
     weight = weight_tensor(b, given, lambda w: w if operator.kind == "CONV_2D" else w.transpose(3, 1, 2, 0))
     kernel, groups = weight.shape[1:3], x.shape[3] // weight.shape[3]
     stride, dilation, before, _ = geometry(operator.options, x.shape[1:3], kernel)
     op = ops.Conv(weight=weight, groups=groups, kernel=kernel, stride=stride, dilation=dilation, padding=before)
-    is_old = source is not None and source.dtype == "uint8"
-    return put(b, with_bias(_last(b, operator, op, x), bias, _clamp(operator), float_product=is_old))
+    return put(b, with_bias(_last(b, operator, op, x), bias, _clamp(operator), float_product=False))
 
 
 @integer("TRANSPOSE_CONV")
@@ -135,10 +134,10 @@ def fully_connected(b: Builder, operator: Operator, x: Tensor) -> Tensor:
     _, given, bias = (*operator.inputs, None)[:3]
     weight = weight_tensor(b, given, lambda w: w)
     x = reshaped(b, x, (*operator.output.shape[:-1], weight.shape[1]))
-    one_scale = given is not None and len(given.scales) == 1
-    op = with_bias(_last(b, operator, ops.Conv(weight=weight), x), bias, _clamp(operator), one_scale)
-    if operator.output.dtype == "uint8":  # only LiteRT runs it, and rounds once
-        op = replace(op, epilogue=replace(op.epilogue, rounding="half_up"))  # type: ignore[type-var]
+    one_scale, is_old = given is not None and len(given.scales) == 1, operator.output.dtype == "uint8"
+    op = with_bias(_last(b, operator, ops.Conv(weight=weight), x), bias, _clamp(operator), one_scale and not is_old)
+    if is_old:  # only LiteRT runs it, and rounds once
+        op = replace(op, epilogue=replace(op.epilogue, rounding="half_away"))  # type: ignore[type-var]
     return put(b, op)
 
 

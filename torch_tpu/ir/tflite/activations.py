@@ -31,9 +31,10 @@ def silu_table(x: TensorType, out: TensorType) -> Array:
 
 
 def leaky_relu_table(x: TensorType, out: TensorType, alpha: float) -> Array:
-    before, after, steps = nominal_scale(x), nominal_scale(out), steps_of(x)
-    below = rescale(steps, float(before * np.float32(alpha) / after))
-    return stored(np.where(steps >= 0, rescale(steps, float(before / after)), below), out)
+    """TFLite-Micro takes the ratios in 64 bits. LiteRT takes them in 32, and differs where they are near a tie."""
+    before, after, steps = float(nominal_scale(x)), float(nominal_scale(out)), steps_of(x)
+    below = rescale(steps, before * float(np.float32(alpha)) / after)
+    return stored(np.where(steps >= 0, rescale(steps, before / after), below), out)
 
 
 def has_hard_swish(x: TensorType, out: TensorType) -> bool:

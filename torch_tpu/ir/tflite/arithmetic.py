@@ -47,7 +47,7 @@ def weight_scales(op: ops.Conv) -> np.ndarray:
 
 
 def conv(op: ops.Conv, bias: ArrayLike, clamp: Clamp, *, long: bool, float_product: bool = False) -> ops.Conv:
-    """`bias` counts steps of the accumulator. The first product is in float32 for uint8, and for FULLY_CONNECTED."""
+    """`bias` counts steps of the accumulator. FULLY_CONNECTED with one scale takes a `float_product`, in 32 bits."""
     scales: np.ndarray = weight_scales(op).astype(np.float32 if float_product else np.float64)
     product = (scales * nominal_scale(op.inputs[0].type)).astype(np.float64)
     return rescaled(op, product / float(nominal_scale(op.output.type)), clamp, bias, long)

@@ -17,7 +17,7 @@ from torch import fx
 
 from torch_tpu.diagnostics.parts import LEAST_VALUES, parts_of
 from torch_tpu.fx_ir.composites import Pointwise
-from torch_tpu.fx_ir.graph import is_f32, layer_of, operand, run, shape_of
+from torch_tpu.fx_ir.graph import is_f32, layer_of, operand, run, shape_of, with_bodies
 from torch_tpu.ir.tensors import DType, TensorType
 from torch_tpu.quant.scales import FINE_TABLE_BITS
 from torch_tpu.tools.fidelity.roundings import Rounding
@@ -41,9 +41,7 @@ class Probe:
 
     def watching(self, graph: fx.Graph) -> Callable[[Sequence[torch.Tensor]], list[torch.Tensor]]:
         with torch.inference_mode(False):
-            for node in graph.find_nodes(op="get_attr"):
-                if node.meta["value"].is_inference():  # autograd cannot hold it
-                    node.meta["value"] = node.meta["value"].clone()
+            _thaw_constants(graph)
         self._values += sum(math.prod(shape_of(node)) for node in graph.nodes if is_f32(node) and node.op != "get_attr")
         return partial(run, graph, watch=self._watch)
 
@@ -106,6 +104,15 @@ class Probe:
         self.noise[number] += (
             max(_power(each) * each.numel() for each in (effect, together)) * gradient.numel() / effect.numel()
         )
+
+
+def _thaw_constants(graph: fx.Graph) -> None:
+    """Autograd cannot hold a tensor that was made in inference mode."""
+    for node in (node for part in with_bodies(graph) for node in part.nodes):
+        if isinstance(node.target, Pointwise):
+            _thaw_constants(node.target.graph)
+        elif node.op == "get_attr" and node.meta["value"].is_inference():
+            node.meta["value"] = node.meta["value"].clone()
 
 
 def _power(x: torch.Tensor) -> float:

@@ -1,6 +1,7 @@
 """Ops that combine whole axes or rows."""
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -42,7 +43,7 @@ def _reduce(op: ops.Reduce) -> Layer:
         if is_pool and len(shrunk) <= len(AXES):
             axes = [WindowAxis(kernel=size, size=size, in_step=stride) for size, stride in shrunk]
             axes += [batch_axis(*axis) for axis in walk(out.shape, tile.arrays, range(last))]
-            fields: dict[str, Any] = summing_fields(op, end) if end else {"least": op.output.type.qmin}
+            fields: Mapping[str, Any] = summing_fields(op, end) if end else {"least": op.output.type.qmin}
             return [channelwise_call(tile, *as_window(axes), fields)]
         rows, loops = in_rows(tile.arrays, bool(end and end.per_channel))
         sizes, strides = zip(*shrunk[::-1], strict=True)

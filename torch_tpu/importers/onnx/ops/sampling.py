@@ -103,7 +103,7 @@ def non_max_suppression(
     first, second = boxes[..., :2], boxes[..., 2:]
     first, second = (first - second / 2, first + second / 2) if center_point_box else (first, second)
     low, high = torch.minimum(first, second), torch.maximum(first, second)
-    areas, kept = (high - low).prod(-1), list[int]()
+    areas, kept = (high - low).prod(-1), list[list[int]]()
     for image in range(scores.shape[0]):
         for kind, row in enumerate(scores[image]):
             left, limit = row.argsort(descending=True, stable=True), len(kept) + (as_scalar(most) or 0)
