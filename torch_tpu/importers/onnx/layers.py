@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from torch_tpu.importers.file_model import FileModel
 from torch_tpu.importers.onnx.control import only_value
 from torch_tpu.importers.onnx.graph import DTYPES, Port
-from torch_tpu.ir.errors import TpuError, suggestion
+from torch_tpu.ir.errors import TpuError
 
 
 class Layer(nn.Module):
@@ -61,7 +62,7 @@ class Choice(nn.Module):
         return self.then_branch(*captured) if only_value(condition) else self.else_branch(*captured)
 
 
-class OnnxModel(nn.Module):
+class OnnxModel(FileModel):
     """Checks a call against the file's declared inputs, and runs its nodes."""
 
     def __init__(self, nodes: nn.Module, inputs: Sequence[Port], outputs: Sequence[Port]) -> None:
@@ -72,19 +73,8 @@ class OnnxModel(nn.Module):
         self.input_dtypes = tuple(DTYPES[port.element_type] for port in inputs)
         self.output_names = tuple(port.name for port in outputs)
 
-    @property
-    def _tpu_ports(self) -> tuple[tuple[str, ...], tuple[str, ...]]:
-        """The file's names for the inputs and the outputs, which an exported program keeps."""
-        return self.input_names, self.output_names
-
     def forward(self, /, *args: torch.Tensor, **kwargs: torch.Tensor) -> torch.Tensor | tuple[torch.Tensor, ...]:
-        names = self.input_names
-        for name in kwargs:
-            if name not in names:
-                raise TpuError(f"The ONNX model has no input {name!r}. {suggestion(name, names)}")
-        if len(args) + len(kwargs) != len(names) or any(name not in kwargs for name in names[len(args) :]):
-            raise TpuError(f"The ONNX model takes the inputs {list(names)}. Pass each once, in order or by name.")
-        given = [*args, *(kwargs[name] for name in names[len(args) :])]
+        given = self._in_order("ONNX", args, kwargs)
         results = self.nodes(*[self._checked(index, x) for index, x in enumerate(given)])
         return results[0] if len(results) == 1 else results
 

@@ -7,10 +7,11 @@ import torch
 from torch import nn
 
 from torch_tpu.fx_ir.fake_quant import fake_quant
+from torch_tpu.importers.file_model import FileModel
 from torch_tpu.importers.tflite.graph import Operand, Operator
 from torch_tpu.importers.tflite.integer_layer import describe, tflite_layer
 from torch_tpu.importers.tflite.real_ops import REAL, Options
-from torch_tpu.ir.errors import TpuError, suggestion
+from torch_tpu.ir.errors import TpuError
 
 
 class Layer(nn.Module):
@@ -74,7 +75,7 @@ class RealLayer(Layer):
         return y if self.grid is None else fake_quant(y, self.scale, self.zero_point, *self.grid, "half_even")
 
 
-class TfliteModel(nn.Module):
+class TfliteModel(FileModel):
     """Checks a call against the file's inputs, and runs its layers."""
 
     def __init__(
@@ -86,19 +87,8 @@ class TfliteModel(nn.Module):
         self.input_shapes = tuple(x.shape for x in inputs.values())
         self.input_dtypes = tuple(torch_dtype(x) for x in inputs.values())
 
-    @property
-    def _tpu_ports(self) -> tuple[tuple[str, ...], tuple[str, ...]]:
-        """The file's names for the inputs and the outputs, which an exported program keeps."""
-        return self.input_names, self.output_names
-
     def forward(self, /, *args: torch.Tensor, **kwargs: torch.Tensor) -> torch.Tensor | tuple[torch.Tensor, ...]:
-        names = self.input_names
-        for name in kwargs:
-            if name not in names:
-                raise TpuError(f"The TFLite model has no input {name!r}. {suggestion(name, names)}")
-        if len(args) + len(kwargs) != len(names) or any(name not in kwargs for name in names[len(args) :]):
-            raise TpuError(f"The TFLite model takes the inputs {list(names)}. Pass each once, in order or by name.")
-        given = [*args, *(kwargs[name] for name in names[len(args) :])]
+        given = self._in_order("TFLite", args, kwargs)
         results = self.layers(*[self._checked(index, x, given[0]) for index, x in enumerate(given)])
         return results[0] if len(results) == 1 else results
 
