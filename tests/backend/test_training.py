@@ -257,3 +257,15 @@ def test_the_torchrun_example_gives_every_rank_one_result():
     first, second = _accuracies(done.stdout)
     assert first == second
     assert min(first) > 90
+
+
+@pytest.mark.parametrize("precision", ["int8", "f32", "bf16"])
+def test_a_program_keeps_its_weights_when_the_models_change_and_a_new_shape_sees_them(precision):
+    model, ids = nn.Sequential(nn.Embedding(50, 8), nn.Linear(8, 8)).eval(), torch.arange(50)
+    compiled = calibrated(model, ids, precision=precision)
+    program, before = torch_tpu.export(compiled, ids), compiled(ids)
+    with torch.no_grad(), warnings.catch_warnings(action="ignore"):
+        model[0].weight.copy_(model[0].weight.flip(0))
+        model[1].weight.mul_(0.5)
+        assert torch.equal(program(ids), before)
+        assert_near(compiled(ids.view(5, 10)), model(ids.view(5, 10)), 0.05)
