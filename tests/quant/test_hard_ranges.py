@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from tests.exporters.c_build import needs_gcc, self_test
-from tests.harness import Model
+from tests.harness import Model, assert_near, calibrated
 from tests.integers import calibrated_on, decibels, in_integers
 from torch_tpu import TpuError
 
@@ -134,3 +134,12 @@ def test_one_massive_token_in_a_residual_stream_drowns_no_other(name, tmp_path):
     layers = {"first": nn.Linear(64, 64), "layers": nn.ModuleList(nn.Linear(64, 64) for _ in range(3))}
     model = Model(forward, massive=nn.Buffer(massive), head=nn.Linear(64, 16), **layers)
     assert ratio_in_c(model, lambda: (torch.randn(2, 32, 64),), tmp_path, (slice(None), slice(1, None))) > 30
+
+
+@pytest.mark.parametrize("gain", [1e-20, 1e-30, 5e-33, 1e-37, 1e-44])
+@pytest.mark.parametrize("last", [nn.LayerNorm(16), nn.BatchNorm1d(16), nn.Linear(16, 16)], ids=repr)
+@pytest.mark.parametrize("after", [[], [nn.Linear(16, 4)]], ids=len)
+def test_a_channel_that_training_has_killed_is_no_reason_to_refuse(gain, last, after):
+    model, x = nn.Sequential(nn.Linear(8, 16), nn.Tanh(), last, *after).eval(), torch.randn(64, 8)
+    last.weight.data[3], last.bias.data[3] = gain, gain / 3
+    assert_near(calibrated(model, x)(x), model(x), 0.03)

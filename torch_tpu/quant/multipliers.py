@@ -56,7 +56,8 @@ def requant(
     multiplier, offset = (np.rint(np.ldexp(real, rshift)).astype(np.int64) for real in (ratios, offset))
     multiplier = _cancelling(ratios, multiplier)
     # A term matters if it can move the output: by a step, or as a float by what 16 bits would show of the largest.
-    matters = sizes > (reach / 2**16 if out.dtype.is_float else 1)
+    # A channel that needs the greatest shift is dead: its values are near the least that a float can hold.
+    matters = (sizes > reach / 2**16) & (rshift < most) if out.dtype.is_float else sizes > 1
     if (matters & (np.abs(np.ldexp(ratios, rshift) - multiplier) > _WORST_MULTIPLIER * np.abs(multiplier))).any():
         raise RatioError
     if shift_only:
