@@ -16,6 +16,7 @@ _GAP = 4.0  # between two parts' peaks. The channels of one layer lie closer tha
 _LEAST_SHARE = 1 / 32  # of an axis. Fewer quiet slices are a layer's idle channels
 _LEAST_ACTIVE = 1 / 4  # of a quiet part's values are not zero, or it is what a ReLU has switched off
 _UNLIKELY = 1e-3  # probabilities that are all below this only say "no"
+_DEAD = 1e-20  # a slice that stays below this is a channel that training has killed, and counts as zeros
 _DEPTH = 4
 _LISTED = 4  # indices in a part's name
 
@@ -53,10 +54,10 @@ def _are_probabilities(values: np.ndarray, most: float) -> bool:
 def _division(sizes: np.ndarray, axis: int) -> tuple[float, tuple[np.ndarray, np.ndarray]] | None:
     """The first gap below the loudest slices, with the indices above and below it. Slices of zeros are in neither."""
     peaks = _peaks(sizes, axis)
-    falling = np.sort(peaks[peaks > 0])[::-1]
+    falling = np.sort(peaks[peaks > _DEAD])[::-1]
     for last in np.flatnonzero(falling[:-1] / _GAP >= falling[1:]):
         loud = peaks >= falling[last]
-        quiet = np.flatnonzero(~loud & (peaks > 0))
+        quiet = np.flatnonzero(~loud & (peaks > _DEAD))
         own = sizes.take(quiet, axis)
         enough = np.count_nonzero(own) >= max(LEAST_VALUES, _LEAST_ACTIVE * own.size)
         if enough and len(quiet) >= _LEAST_SHARE * len(falling):
