@@ -143,3 +143,9 @@ def test_a_channel_that_training_has_killed_is_no_reason_to_refuse(gain, last, a
     model, x = nn.Sequential(nn.Linear(8, 16), nn.Tanh(), last, *after).eval(), torch.randn(64, 8)
     last.weight.data[3], last.bias.data[3] = gain, gain / 3
     assert_near(calibrated(model, x)(x), model(x), 0.03)
+
+
+@pytest.mark.parametrize("precision", ["int8", "int16"])
+def test_the_log_softmax_of_one_value_is_zero(precision):
+    x = torch.randn(4, 1, 5)
+    assert not calibrated(Model(lambda m, x: x.log_softmax(1)), x, precision=precision)(x).any()

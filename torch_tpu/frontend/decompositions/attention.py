@@ -25,6 +25,8 @@ def _log_softmax(t: Recorder, x: Tensor, dim: int, _: bool) -> Tensor:
         return x.clone()
     with t.scope("log_softmax"):
         shifted = x - x.amax(dim, keepdim=True)
+        if not x.ndim or x.shape[dim] == 1:  # exactly zero, which a table would miss
+            return shifted
         return shifted - shifted.exp().sum(dim, keepdim=True).log()
 
 
