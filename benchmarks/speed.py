@@ -109,12 +109,13 @@ def int8_rows(name, options):
     for size in case.sizes:
         args = [x[:size] for x in samples]
         vino = {f"openvino {form}": peer.OpenVino(folder / f"{form}.onnx", args) for form in _signed(forms)}
-        seconds = race(rivals | vino, args, options)
+        seconds = race(rivals | vino | {"program": torch_tpu.export(rivals["ours"], *args)}, args, options)
         best = min(vino, key=seconds.get), min(forms, key=seconds.get)
         ours, *others = (1e3 * seconds[key] for key in ("ours", *best, "eager"))
         notes = (f" ({best[0].split()[1]})", f" ({best[1]})", "")
         times = " | ".join(f"{time:.2f}{note}" for time, note in zip(others, notes, strict=True))
-        yield f"| {name} | {size} | {ours:.2f} | {times} | {' | '.join(f'{ours / time:.2f}' for time in others)} |"
+        ratios = (*(ours / time for time in others), seconds["program"] / seconds[best[0]])
+        yield f"| {name} | {size} | {ours:.2f} | {times} | {' | '.join(f'{ratio:.2f}' for ratio in ratios)} |"
 
 
 def _signed(forms):
@@ -145,8 +146,10 @@ def report(options):
     clock = "one thread's CPU time" if options.cpu_time else f"wall time on {torch.get_num_threads()} threads"
     print(f"{cpu_name()}, path {native_paths()[0]}. Medians of {clock}, in ms.")
     print(f"torch {torch.__version__}, OpenVINO {version('openvino')}, ONNX Runtime {version('onnxruntime')}\n")
-    print("| Model | Batch | Ours | OpenVINO | ONNX Runtime | Eager f32 | ÷ OpenVINO | ÷ ONNX Runtime | ÷ eager |")
-    print("|---" * 9 + "|")
+    print(
+        "| Model | Batch | Ours | OpenVINO | ONNX Runtime | Eager f32 | ÷ OpenVINO | ÷ ONNX Runtime | ÷ eager |", end=""
+    )
+    print(" Exported ÷ OpenVINO |\n" + "|---" * 10 + "|")
     for name in options.only:
         for row in int8_rows(name, options) if name in MODELS else ["", OTHERS[name](options)]:
             print(row, flush=True)
@@ -159,7 +162,7 @@ def main():
     parser.add_argument("--only", nargs="+", choices=[*MODELS, *OTHERS], default=[*MODELS, *OTHERS])
     parser.add_argument("--cache", type=Path)
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
-    parser.add_argument("--seconds", type=float, default=8, help="of timing for each row")
+    parser.add_argument("--seconds", type=float, default=20, help="of timing for each row")
     parser.add_argument("--cpu-time", action="store_true", help="on one thread, in place of wall time: for a busy host")
     options = parser.parse_args()
     torch.set_num_threads(1 if options.cpu_time else options.threads)

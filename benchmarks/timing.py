@@ -7,20 +7,21 @@ from pathlib import Path
 
 import llvmlite.binding as llvm
 
-_ROUNDS = 5
+_LEAST_ROUNDS, _TURN_SECONDS = 5, 0.15
 _SETTLING_SECONDS = 0.02  # for the last rival's threads to stop spinning
 
 
 def interleaved(functions, budget=5.0, clock=time.perf_counter):
     """The median seconds of each function in a dict. They take turns, for about `budget` seconds in all."""
     times = {name: [] for name in functions}
+    rounds = max(round(budget / len(functions) / _TURN_SECONDS), _LEAST_ROUNDS)
     for function in functions.values():
         function()
-    for _ in range(_ROUNDS):
+    for _ in range(rounds):
         for name, function in functions.items():
             time.sleep(_SETTLING_SECONDS)
             now = clock()
-            end = now + budget / _ROUNDS / len(functions)
+            end = now + budget / rounds / len(functions)
             while now < end:
                 function()
                 start, now = now, clock()
