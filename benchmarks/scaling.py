@@ -43,6 +43,7 @@ def network(blocks):
 @torch.no_grad()
 def seconds(blocks, side, batches):
     """CPU seconds to trace, to observe the other batches and choose ranges, and to build and first run the program."""
+    torch.manual_seed(0)
     compiled, marks = torch.compile(network(blocks), backend="tpu", dynamic=False), [time.process_time()]
     with torch_tpu.calibrate(compiled):
         for number in range(batches):
