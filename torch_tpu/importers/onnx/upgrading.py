@@ -28,10 +28,19 @@ def upgraded(model: onnx.ModelProto, opset: int, known: Container[str]) -> onnx.
     for _ in range(_MAX_BODY_DEPTH):
         schemas = [onnx.defs.get_schema(op, opset) for op in _standard_ops(model, opset) if op not in known]
         functions = (s for s in schemas if s.has_function or s.has_context_dependent_function)  # type: ignore[attr-defined]
-    if spelt := [("", s.name) for s in functions]:
-        typed = onnx.shape_inference.infer_shapes(model)  # a body may depend on its inputs' types
-        model = onnx.inliner.inline_selected_functions(typed, spelt, inline_schema_functions=True)
+        if spelt := {schema.name: schema for schema in functions}:
+            model = _inlined(model, spelt)
     return model
+
+
+def _inlined(model: onnx.ModelProto, schemas: dict[str, onnx.defs.OpSchema]) -> onnx.ModelProto:
+    typed = onnx.shape_inference.infer_shapes(model)  # a body may depend on its inputs' types
+    for node in _nodes(typed.graph):
+        if not node.domain and node.op_type in schemas:  # older inliners leave out an attribute that has its default
+            given = {"", *(attribute.name for attribute in node.attribute)}
+            defaults = (attribute.default_value for attribute in schemas[node.op_type].attributes.values())
+            node.attribute.extend(default for default in defaults if default.name not in given)
+    return onnx.inliner.inline_selected_functions(typed, [("", name) for name in schemas], inline_schema_functions=True)
 
 
 def _standard_ops(model: onnx.ModelProto, opset: int) -> list[str]:
