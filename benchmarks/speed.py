@@ -146,10 +146,9 @@ def report(options):
     clock = "one thread's CPU time" if options.cpu_time else f"wall time on {torch.get_num_threads()} threads"
     print(f"{cpu_name()}, path {native_paths()[0]}. Medians of {clock}, in ms.")
     print(f"torch {torch.__version__}, OpenVINO {version('openvino')}, ONNX Runtime {version('onnxruntime')}\n")
-    print(
-        "| Model | Batch | Ours | OpenVINO | ONNX Runtime | Eager f32 | ÷ OpenVINO | ÷ ONNX Runtime | ÷ eager |", end=""
-    )
-    print(" Exported ÷ OpenVINO |\n" + "|---" * 10 + "|")
+    times, ratios = "Ours | OpenVINO | ONNX Runtime | Eager f32", "÷ OpenVINO | ÷ ONNX Runtime | ÷ eager"
+    print(f"| Model | Batch | {times} | {ratios} | Exported ÷ OpenVINO |")
+    print("|---" * 10 + "|")
     for name in options.only:
         for row in int8_rows(name, options) if name in MODELS else ["", OTHERS[name](options)]:
             print(row, flush=True)

@@ -27,7 +27,7 @@ _WRAPPERS = ("module", "_orig_mod")  # DistributedDataParallel, EMA models and t
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _NOT_THE_USERS = _TORCH, "<eval_with_key", contextlib.__file__, os.path.dirname(os.path.dirname(__file__)) + os.sep
 _MAX_HELD = 256  # items of a list or dict that are searched for modules
-_TORCHS_OWN = vars(nn.Module()).keys()
+TORCHS_OWN = vars(nn.Module()).keys() - {"training"}  # a module's tables and hooks
 _REPARAMETRISED = re.compile(r"\.(?:(\w+)_(?:orig|v)|parametrizations\.(\w+)\.original1?)$")  # torch.nn.utils's names
 _ADDED = re.compile(r"_g$|\.parametrizations\.")
 _FRAME = re.compile(r'File "(.*)", line (\d+), in .*\n(?:\s*(?!File ")(\S.*))?')
@@ -119,7 +119,7 @@ class ModelNames:
     def contained(self) -> set[int]:
         """The ids of the tensors in modules' plain lists, tuples and dicts."""
         attributes = (pair for module in self.modules.values() for pair in vars(module).items())
-        holders = [x for name, x in attributes if name not in _TORCHS_OWN and isinstance(x, list | tuple | dict)]
+        holders = [x for name, x in attributes if name not in TORCHS_OWN and isinstance(x, list | tuple | dict)]
         return {id(x) for x in tree_leaves(holders) if isinstance(x, torch.Tensor)}
 
     def changed_since(self, earlier: "ModelNames") -> set[str]:

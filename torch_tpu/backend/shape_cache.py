@@ -66,12 +66,11 @@ class Site:
             and id(x) in names.contained
             and segment.sources[position].parts[:-1] not in segment.containers
         }
+        held = {n for n, x in tensors.items() if id(x) in names.tensors or segment.sources[n].held} | self._contained
         self.names = {
             position: (names.tensors.get(id(x)) or [".".join(segment.sources[position].parts)])[0]
             for position, x in tensors.items()
-            if isinstance(x, torch.nn.Parameter)
-            or (id(x) not in passed and (id(x) in names.tensors or segment.sources[position].held))
-            or (id(x) not in passed and position in self._contained)
+            if isinstance(x, torch.nn.Parameter) or (id(x) not in passed and position in held)
         }
         changing = {*segment.rebound, *segment.written}
         self.weights = {position: name for position, name in self.names.items() if position not in changing}

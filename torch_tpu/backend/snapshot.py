@@ -14,9 +14,9 @@ from torch import nn
 from torch.utils._pytree import tree_map_only
 
 from torch_tpu.backend.containers import tensors_in
+from torch_tpu.backend.module_paths import TORCHS_OWN
 from torch_tpu.frontend.tracer import is_dense
 
-_TORCHS_OWN = vars(nn.Module()).keys() - {"training"}  # a module's tables and hooks
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, torch.Size, torch.dtype, torch.device, frozenset)
 _FOREIGN = (*(sys.stdlib_module_names - {"types", "argparse"}), "torch", "torch_tpu")  # loggers, locks, Dynamo's own
 _MAX_DEPTH = 6  # containers and objects, from the nearest module
@@ -118,7 +118,7 @@ class Snapshot:
             return  # its first call builds it, for good
         for table in (module._buffers, module._parameters, module._modules):
             self._note_items(path, table, 0)
-        self._note_items(path, vars(module), 0, skipped=_TORCHS_OWN)
+        self._note_items(path, vars(module), 0, skipped=TORCHS_OWN)
         self._pending.append((path, inspect.unwrap(type(module).forward), 0))
 
     def _note_items(self, path: str, owner: Any, depth: int, skipped: Any = (), objects: bool = True) -> None:

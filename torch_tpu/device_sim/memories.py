@@ -94,15 +94,13 @@ class AddressMap:
 
 def _packed_once(content: Op | Tensor) -> np.ndarray:
     """Programs for several shapes share the tensors of their weights, which then need no packing again."""
-    key: Hashable = None
-    if isinstance(content, Conv):
-        assert content.epilogue is not None
-        panel, channels = panel_layout(content), content.output.shape[-1]
-        key = content.weight, panel, pack_epilogue(content.epilogue, channels, panel.width, panel.lanes).tobytes()
-    packed = _shared.get(key)
-    if packed is None:
-        packed = _intern(pack_constant(content))
-        _shared.update({key: packed} if key else {})
+    if not isinstance(content, Conv):
+        return _intern(pack_constant(content))
+    assert content.epilogue is not None
+    panel, channels = panel_layout(content), content.output.shape[-1]
+    key = content.weight, panel, pack_epilogue(content.epilogue, channels, panel.width, panel.lanes).tobytes()
+    if (packed := _shared.get(key)) is None:
+        _shared[key] = packed = _intern(pack_constant(content))
     return packed
 
 

@@ -213,7 +213,7 @@ class Tracer(TorchDispatchMode):
                 raise Untraceable(f"{op_name(op)} reads memory directly")
             if torch.Tag.data_dependent_output in op.tags or _has_dynamic_shape(op, named):
                 raise Untraceable(f"{op_name(op)} makes a size or a number from tensor values")
-            if self.sketching and op is aten.linear.default and named["weight"].ndim == 2:
+            if self.sketching and op is aten.linear.default:
                 x = named["input"]
                 return self._bind(x.new_zeros((*x.shape[:-1], len(named["weight"]))), op, named)
         return self.record(op, **named)

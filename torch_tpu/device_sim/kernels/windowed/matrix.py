@@ -149,7 +149,7 @@ class _Setup:
         record = [*Lookahead(), *product, *weights, *self.epilogue.record(command), *plan.record]
         products = plan.vectors * -(-op.depth * size // 4)
         steps = -(-products // (self.isa.rows * self.isa.panels))
-        loop = Loop(self.mode, self.flush > 0, size, thin=thin) if thin else self.loop
+        loop = self.loop._replace(steps=size, far=False, thin=thin) if thin else self.loop
         work, scratch = 4 * plan.vectors + (4 * products if thin else products // 2), slab + slab_bytes + SLACK
         return Launch(kernel(multiply, self.isa, loop), record, work, scratch, steps=steps)
 
