@@ -100,6 +100,9 @@ def test_a_position_outside_the_cache_is_an_error_that_changes_nothing(position)
     assert np.array_equal(states_of(program).read(name), before)
     assert np.array_equal(program(row, np.int32([15])), row)
     assert np.array_equal(states_of(program).read(name)[[15, 2]], [row[0], before[2]])
+    (state,) = program.states
+    real = (np.stack([row[0], before[2]]) - state.zero_point).astype(np.float32) * np.float32(state.scale)
+    assert np.array_equal(states_of(program).read_rows({name: (np.array([15, 2]),)})[name], real)
 
 
 def test_a_refused_input_leaves_the_state():

@@ -14,6 +14,10 @@ from torch_tpu.device_sim.kernels.windowed import matrix
 from torch_tpu.ir.errors import TpuError
 
 
+def product_loop(mode):
+    return matrix.Loop(mode, flushes=False, steps=2 if mode == "pairs" else 1)
+
+
 def x86(name):
     return isa.PATHS[name]._replace(triple="x86_64-unknown-linux-gnu")
 
@@ -29,7 +33,7 @@ def x86(name):
     ],
 )
 def test_each_path_uses_its_dot_product_and_never_the_one_that_saturates(path, mode, instruction, register):
-    text = jit.assembly(matrix.multiply, x86(path), matrix.Loop(mode, False, 1))
+    text = jit.assembly(matrix.multiply, x86(path), product_loop(mode))
     uses = [line for line in text.splitlines() if instruction in line.split()]
     assert len(uses) >= isa.PATHS[path].rows * isa.PATHS[path].panels and all(register in line for line in uses)
     assert "pmaddubsw" not in text and "vpdpbusds" not in text and ("zmm" in text) == (register == "zmm")
@@ -38,9 +42,7 @@ def test_each_path_uses_its_dot_product_and_never_the_one_that_saturates(path, m
 
 @pytest.mark.parametrize(("mode", "instruction"), [("quads", "sdot"), ("pairs", "smlal")])
 def test_the_arm_path_compiles_for_apple_silicon(mode, instruction):
-    text = jit.assembly(
-        matrix.multiply, isa.PATHS["dotprod"]._replace(triple="arm64-apple-darwin"), matrix.Loop(mode, False, 1)
-    )
+    text = jit.assembly(matrix.multiply, isa.PATHS["dotprod"]._replace(triple="arm64-apple-darwin"), product_loop(mode))
     assert text.count(instruction) >= 80
 
 
