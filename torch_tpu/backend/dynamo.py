@@ -26,6 +26,7 @@ from torch.fx.experimental import _config as shapes_config
 
 from torch_tpu.backend.dynamo_frames import OURS, guard_failures, parts_of
 from torch_tpu.ir.errors import TpuError
+from torch_tpu.ir.garbage import uncollected
 
 _CONFIG = {
     # Past these limits Dynamo would silently run eager. Other backends keep their own.
@@ -166,6 +167,7 @@ class _Configured:
     def __init__(self, callback: Any) -> None:
         self._torchdynamo_orig_backend = callback
 
+    @uncollected()
     def __call__(self, frame: Any, *args: Any) -> Any:
         token = OURS.set(True)
         try:

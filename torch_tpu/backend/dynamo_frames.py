@@ -30,6 +30,7 @@ _UNSAID = ("L", "G", "getattr", "_modules", "_parameters", "_buffers", "__dict__
 _trace_frame = InstructionTranslator.run
 
 
+@functools.lru_cache(4096)
 def parts_of(source: str) -> Parts:
     """L['self']._modules['a']._parameters['weight'] and getattr(L['self'], 'a').weight both give self, a, weight."""
     words = [quoted or bare for quoted, bare in re.findall(r"'([^']*)'|([^\s.,\[\]()']+)", source)]

@@ -19,6 +19,7 @@ from torch_tpu.frontend.tracer import Trace, Tracer, Untraceable, is_dense
 from torch_tpu.fx_ir.graph import inputs_of, is_f32, layer_of, outputs_of, shape_of
 from torch_tpu.importers.pytorch.ops import QUANTISER_OPS
 from torch_tpu.ir.errors import TpuError
+from torch_tpu.ir.garbage import uncollected
 from torch_tpu.ir.graph import MAX_OPS
 from torch_tpu.ir.layer import FROM_EAGER
 from torch_tpu.ir.tensors import MAX_ELEMENTS
@@ -85,9 +86,10 @@ class Segment:
     def name_of(self, position: int) -> str:
         return _name(self.sources[position].parts)
 
+    @uncollected()
     def capture(self, args: Sequence[Any], weights: Mapping[int, str], context: Context) -> Captured:
         if self._captured:
-            with contextlib.suppress(RuntimeError, IndexError, TpuError):  # some ops refuse a sketch's zeros
+            with contextlib.suppress(RuntimeError, IndexError, TpuError):  # some ops refuse a sketch's values
                 return self._capture(args, weights, context, sketching=True)
         captured, self._captured = self._capture(args, weights, context, sketching=False), True
         return captured

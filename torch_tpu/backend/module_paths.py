@@ -27,6 +27,7 @@ _WRAPPERS = ("module", "_orig_mod")  # DistributedDataParallel, EMA models and t
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _NOT_THE_USERS = _TORCH, "<eval_with_key", contextlib.__file__, os.path.dirname(os.path.dirname(__file__)) + os.sep
 _MAX_HELD = 256  # items of a list or dict that are searched for modules
+_MOST_LINES = 1024  # whose places are remembered
 TORCHS_OWN = vars(nn.Module()).keys() - {"training"}  # a module's tables and hooks
 _REPARAMETRISED = re.compile(r"\.(?:(\w+)_(?:orig|v)|parametrizations\.(\w+)\.original1?)$")  # torch.nn.utils's names
 _ADDED = re.compile(r"_g$|\.parametrizations\.")
@@ -220,12 +221,19 @@ class Locator:
             and not module._modules
             and (type(module).__module__.startswith("torch.nn") or bool(path))
         )
-        frames = _FRAME.findall(node.meta.get("stack_trace") or "")[::-1]
-        text = next((text for file, _, text in frames if not file.startswith(_TORCH)), "")
-        file, line, _ = next((frame for frame in frames if is_the_users(frame[0])), ("", "", ""))
+        source, text = _line_of(node.meta.get("stack_trace") or "")
         stock = module is not None and (type(module).__module__.startswith("torch.nn") or hasattr(module, "_tpu_name"))
         site = f"{zlib.crc32(text.strip().encode()):08x}" if text and not stock else ""
-        return Place(self.names.label(path), leaf, f"{os.path.basename(file)}:{line}" if file else "", site)
+        return Place(self.names.label(path), leaf, source, site)
+
+
+@functools.lru_cache(_MOST_LINES)
+def _line_of(stack_trace: str) -> tuple[str, str]:
+    """Where the user's innermost line is, and the text of the innermost that is not torch's."""
+    frames = _FRAME.findall(stack_trace)[::-1]
+    text = next((text for file, _, text in frames if not file.startswith(_TORCH)), "")
+    file, line, _ = next((frame for frame in frames if is_the_users(frame[0])), ("", "", ""))
+    return f"{os.path.basename(file)}:{line}" if file else "", text
 
 
 def is_the_users(file: str) -> bool:

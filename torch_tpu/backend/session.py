@@ -32,6 +32,7 @@ from torch_tpu.frontend.roles import Roles
 from torch_tpu.frontend.tracer import widened
 from torch_tpu.fx_ir.graph import layer_of, with_bodies
 from torch_tpu.ir.errors import TpuError, suggestion
+from torch_tpu.ir.garbage import uncollected
 from torch_tpu.quant.calibration.contents import Contents, merge_attributes
 from torch_tpu.quant.calibration.table import CalibrationTable
 from torch_tpu.quant.policy import matches
@@ -293,6 +294,7 @@ class Session:
     def float_graph(self, captured: Captured) -> fx.Graph:
         return fold(captured.trace.graph, captured.roles, self.settings.policy)
 
+    @uncollected()
     def compile(self, call: "Call", traced: fx.Graph, roles: Roles, ports: Ports | None = None) -> Compiled:
         settings = self.settings_for(call)
         graph = fold(traced, roles, settings.policy)

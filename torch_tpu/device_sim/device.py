@@ -19,6 +19,7 @@ from torch_tpu.device_sim.ports import Transfer
 from torch_tpu.device_sim.table import Table
 from torch_tpu.ir.errors import TpuError
 from torch_tpu.ir.executable import Executable
+from torch_tpu.ir.garbage import uncollected
 from torch_tpu.ir.ops import Gather, Scatter
 
 _Loop = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)
@@ -68,6 +69,7 @@ class Device:
     `isa` forces a CPU path: see `codegen.isa.choose`. `constants` replaces `packing.constant_image(executable)`.
     """
 
+    @uncollected()
     def __init__(self, executable: Executable, *, isa: str | None = None, constants: np.ndarray | None = None) -> None:
         self.executable, chosen, graph = executable, paths.choose(isa), executable.graph
         self.isa = chosen.name

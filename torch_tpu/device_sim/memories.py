@@ -17,7 +17,7 @@ from torch_tpu.ir.commands import DDR, View
 from torch_tpu.ir.errors import TpuError, VerifyError
 from torch_tpu.ir.executable import Executable
 from torch_tpu.ir.ops import Conv, Op
-from torch_tpu.ir.packing import constant_image, pack_constant, pack_epilogue, panel_layout
+from torch_tpu.ir.packing import constant_image, pack_constant, panel_layout
 from torch_tpu.ir.tensors import Tensor
 
 _ALIGNMENT = 64
@@ -93,12 +93,14 @@ class AddressMap:
 
 
 def _packed_once(content: Op | Tensor) -> np.ndarray:
-    """Programs for several shapes share the tensors of their weights, which then need no packing again."""
-    if not isinstance(content, Conv):
+    """Programs for several shapes share the tensors of their constants, which then need no packing again."""
+    if isinstance(content, Tensor):
+        key: Hashable = content
+    elif isinstance(content, Conv):
+        arrays = (x.tobytes() for x in vars(content.epilogue).values() if isinstance(x, np.ndarray))
+        key = content.weight, panel_layout(content), *arrays
+    else:
         return _intern(pack_constant(content))
-    assert content.epilogue is not None
-    panel, channels = panel_layout(content), content.output.shape[-1]
-    key = content.weight, panel, pack_epilogue(content.epilogue, channels, panel.width, panel.lanes).tobytes()
     if (packed := _shared.get(key)) is None:
         _shared[key] = packed = _intern(pack_constant(content))
     return packed

@@ -2,7 +2,7 @@
 
 In inference mode the dispatcher shows composite ops whole, so the tracer chooses what to break up. Running on the real
 tensors costs one eager call, far less than exporting with fake ones. A *sketch*, for one more shape of code that has
-been traced before, costs less again: it takes zeros for the results of linear layers.
+been traced before, costs less again.
 """
 
 import operator
@@ -16,12 +16,12 @@ import torch
 from torch import fx
 from torch._C._functorch import is_functorch_wrapped_tensor
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
 from torch_tpu.frontend.aliases import Alias, Storage
 from torch_tpu.frontend.decompositions import DECOMPOSITIONS
 from torch_tpu.frontend.naming import Namer, name_readers
+from torch_tpu.frontend.sketch import sketch_of
 from torch_tpu.fx_ir import composites
 from torch_tpu.fx_ir.graph import Body, add_call, add_constant, aten, is_random, op_name, outputs_of, remove_dead
 from torch_tpu.ir.errors import TpuError
@@ -160,14 +160,18 @@ class Tracer(TorchDispatchMode):
 
     def node(self, x: torch.Tensor) -> fx.Node:
         """The current value of a tensor. One that the tracer never saw made is a constant."""
-        if x not in self._aliases:
+        if (alias := self._aliases.get(x)) is None:
             with _disable_current_modes():
                 self._own(x, _described(add_constant(self.graph, widened(x).clone()), x, constant=True))
-        alias = self._aliases[x] = self._aliases[x].refreshed()
-        return alias.node
+            return self.node(x)
+        if (current := alias.refreshed()) is not alias:
+            self._aliases[x] = current
+        return current.node
 
     def is_constant(self, *tensors: Any) -> bool:
-        return all(self.node(x).meta["constant"] for x in tree_leaves(tensors) if isinstance(x, torch.Tensor))
+        leaves: list[Any] = []
+        fx.node.map_aggregate(tensors, leaves.append)
+        return all(self.node(x).meta["constant"] for x in leaves if isinstance(x, torch.Tensor))
 
     def _own(self, x: torch.Tensor, node: fx.Node, position: int | None = None) -> None:
         self._aliases[x] = Alias(Storage(node, x.stride(), int(x.storage_offset()), position))
@@ -213,9 +217,6 @@ class Tracer(TorchDispatchMode):
                 raise Untraceable(f"{op_name(op)} reads memory directly")
             if torch.Tag.data_dependent_output in op.tags or _has_dynamic_shape(op, named):
                 raise Untraceable(f"{op_name(op)} makes a size or a number from tensor values")
-            if self.sketching and op is aten.linear.default:
-                x = named["input"]
-                return self._bind(x.new_zeros((*x.shape[:-1], len(named["weight"]))), op, named)
         return self.record(op, **named)
 
     def record(self, target: Any, /, **named: Any) -> Any:
@@ -223,7 +224,8 @@ class Tracer(TorchDispatchMode):
         with _disable_current_modes():
             if is_random(target) and self._random_state is None:
                 self._random_state = torch.get_rng_state()
-            return self._bind(target(**named), target, named)
+            result = sketch_of(target, named) if self.sketching and not self.is_constant(named) else None
+            return self._bind(target(**named) if result is None else result, target, named)
 
     def _bind(self, result: Any, target: Any, named: dict[str, Any]) -> Any:
         constant = self.is_constant(named) and not is_random(target)

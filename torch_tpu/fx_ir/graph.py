@@ -78,7 +78,12 @@ def add_constant(graph: fx.Graph, value: torch.Tensor, name: str = "constant") -
 def add_call(graph: fx.Graph, target: Any, kwargs: dict[str, Any], **meta: Any) -> fx.Node:
     """Tensors among the arguments become constants."""
     kwargs = {key: add_constant(graph, x) if isinstance(x, torch.Tensor) else x for key, x in kwargs.items()}
-    node = graph.create_node("call_function", target, (), kwargs, name=op_name(target))
+    return _new_call(graph, target, op_name(target), (), kwargs, meta)
+
+
+def _new_call(graph: fx.Graph, target: Any, name: str, args: Any, kwargs: Any, meta: dict[str, Any]) -> fx.Node:
+    node = graph.create_node("call_function", target, name=name)
+    node._update_args_kwargs(args, kwargs)  # create_node would first search them for symbols, which is slow
     node.meta.update(meta)
     return node
 
@@ -133,7 +138,11 @@ def extract(inputs: Sequence[fx.Node], nodes: Iterable[fx.Node], outputs: Sequen
 
     def copy(node: fx.Node) -> fx.Node:
         if node not in copies:
-            copies[node] = graph.node_copy(node, copy)
+            if node.op == "call_function":
+                given = fx.node.map_arg(node.args, copy), fx.node.map_arg(node.kwargs, copy)
+                copies[node] = _new_call(graph, node.target, node.name, *given, node.meta)
+            else:
+                copies[node] = graph.node_copy(node)
             if "body" in node.meta:
                 copies[node].meta["body"] = body = duplicate(node.meta["body"])
                 copies[node].update_kwarg("body", Body(body))  # type: ignore[arg-type]

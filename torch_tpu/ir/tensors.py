@@ -29,7 +29,7 @@ class DType(enum.Enum):
     BF16 = "bf16"
     F32 = "f32"
 
-    @property
+    @cached_property
     def numpy(self) -> np.dtype:
         """The type of a logical array. I4 takes a byte here, and half of one once packed."""
         if self is DType.BF16:
@@ -38,15 +38,15 @@ class DType(enum.Enum):
             return np.dtype(ml_dtypes.bfloat16)
         return _NUMPY[self.value]
 
-    @property
+    @cached_property
     def itemsize(self) -> int:
         return 2 if self is DType.BF16 else _NUMPY[self.value].itemsize
 
-    @property
+    @cached_property
     def is_float(self) -> bool:
         return self.value in ("f32", "bf16", "f16")
 
-    @property
+    @cached_property
     def limits(self) -> tuple[int, int]:
         """The least and greatest integer stored."""
         if self.is_float:
@@ -91,6 +91,11 @@ class TensorType:
     def per_channel(self) -> bool:
         return isinstance(self.scale, tuple)
 
+    @cached_property
+    def has_sound_scales(self) -> bool:
+        scales = self.scale if isinstance(self.scale, tuple) else (self.scale,)
+        return min(scales) > 0 and math.isfinite(sum(scales))
+
     @property
     def magnitude(self) -> int:
         """The greatest |q − zero_point|."""
@@ -129,6 +134,12 @@ class Tensor:
     @property
     def box(self) -> Box:
         return tuple((0, size) for size in self.shape)
+
+    @cached_property
+    def extremes(self) -> tuple[float, float]:
+        """A constant's least and greatest value, which are exact for integers."""
+        assert self.data is not None
+        return self.data.min().item(), self.data.max().item()
 
     @cached_property
     def row_magnitudes(self) -> np.ndarray:

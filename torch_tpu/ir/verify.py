@@ -1,7 +1,5 @@
 """The verifier of op graphs. A graph that passes cannot overflow, and every executor gives it one meaning."""
 
-import math
-
 import numpy as np
 
 from torch_tpu.ir.epilogue import ROUNDINGS, TOTAL_BITS, Affine, Requant
@@ -42,12 +40,11 @@ def _tensor_rules(tensor: Tensor, weight: bool = False) -> Rules:
     yield tensor.size <= MAX_ELEMENTS, f"a tensor has at most {MAX_ELEMENTS:,} elements"
     yield weight or kind.dtype not in (DType.I4, DType.I8), "only weights are I4 or I8"
     yield low <= kind.qmin <= kind.qmax <= high and low <= kind.zero_point <= high, "a range fits its storage"
-    scales = kind.scale if isinstance(kind.scale, tuple) else (kind.scale,)
-    yield not kind.per_channel or len(scales) == shape[0 if weight else -1], "each channel has one scale"
-    yield min(scales) > 0 and math.isfinite(sum(scales)), "scales are finite and positive"
+    yield not isinstance(kind.scale, tuple) or len(kind.scale) == shape[0 if weight else -1], "each channel has one scale"
+    yield kind.has_sound_scales, "scales are finite and positive"
     if (data := tensor.data) is not None:
         yield data.shape == shape and data.dtype == kind.dtype.numpy, "a constant's data fits its type"
-        yield kind.dtype.is_float or kind.qmin <= data.min() <= data.max() <= kind.qmax, "a constant is in its range"
+        yield kind.dtype.is_float or all(kind.qmin <= x <= kind.qmax for x in tensor.extremes), "a constant is in its range"
 
 
 def _port_rules(port: Port, connected: bool) -> Rules:
@@ -86,7 +83,7 @@ def _op_rules(op: Op, defined: set[Tensor]) -> Rules:
     yield all(x in defined or x.data is not None for x in op.inputs), "inputs are computed before use"
     yield all(y not in defined and y.data is None for y in op.outputs), "a tensor is computed once"
     for tensor in (*op.inputs, *op.outputs):
-        yield from _tensor_rules(tensor)
+        yield from () if tensor in defined else _tensor_rules(tensor)
     if isinstance(op, Conv):
         yield from _tensor_rules(op.weight, weight=True)
     yield from op.rules()

@@ -1,7 +1,7 @@
 """The fifth pass: integer weights, multipliers and tables for a graph whose types are final. It decides nothing."""
 
 from dataclasses import dataclass, replace
-from functools import singledispatch
+from functools import partial, singledispatch
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from torch_tpu.quant import scales
 from torch_tpu.quant.multipliers import RatioError, exponent_constants, requant
 from torch_tpu.quant.policy import Policy
 from torch_tpu.quant.types.convert import Typed
-from torch_tpu.quant.weights.cache import WeightCache
+from torch_tpu.quant.weights.cache import WeightCache, digest_of
 from torch_tpu.quant.weights.integers import IntegerWeight, stored_weight
 
 _QUOTIENT_BITS = 45  # which leaves 16 for a division's multiplier
@@ -54,10 +54,11 @@ class Materialiser:
             self.policy.scheme == "power_of_two" and bool(op.matrix) and nudge is None and not kind.dtype.is_float
         )
         factors, shift = np.stack(np.broadcast_arrays(*rows)), end.shift + correction * end.scale[0].astype(np.float64)
-        integer = requant(
-            factors, shift, end.clamp, op.term_bounds(), kind, rounding, nudge=nudge, shift_only=shift_only
-        )
-        return replace(op, epilogue=integer)
+        bounds = op.term_bounds()
+        make = partial(requant, factors, shift, end.clamp, bounds, kind, rounding, nudge=nudge, shift_only=shift_only)
+        arrays = tuple(map(digest_of, (factors, shift, *bounds)))
+        recipe = arrays, end.clamp, kind, rounding, nudge, shift_only
+        return replace(op, epilogue=self.cache.about([], f"epilogue of {op.output.name}", recipe, make))
 
     def _steps(self, op: ops.Op) -> list[ops.Op]:
         try:

@@ -5,6 +5,7 @@ from operator import attrgetter
 from torch_tpu.ir.commands import DDR
 from torch_tpu.ir.errors import TpuError, suggestion
 from torch_tpu.ir.executable import OBJECTIVES, Executable
+from torch_tpu.ir.garbage import uncollected
 from torch_tpu.ir.graph import Graph
 from torch_tpu.ir.target import Target
 from torch_tpu.lowering.planning.addresses import assign_addresses, packed_tightly
@@ -29,6 +30,7 @@ LEAST_SPEEDUP = 0.01  # for which streaming is worth its commands
 _MEASURES = {"cycles": attrgetter("cycles"), "traffic": attrgetter("ddr_bytes"), "memory": attrgetter("arena_bytes")}
 
 
+@uncollected()
 def plan(graph: Graph, target: Target, *, objective: str = "cycles", keep_all: bool = False) -> Executable:
     """The commands and memory plan for a verified graph. The same arguments always give the same plan."""
     if objective not in OBJECTIVES:

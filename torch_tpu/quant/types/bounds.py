@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from functools import singledispatch
+from functools import lru_cache, singledispatch
 
 import numpy as np
 
@@ -23,7 +23,7 @@ _ZOOM = 64  # a search that narrowed its interval by more than this looks again,
 
 def interval_of(x: Tensor, known: Known) -> Interval:
     if x.data is not None:
-        return float(x.data.min()), float(x.data.max())
+        return float(x.extremes[0]), float(x.extremes[1])
     return known.get(x, EVERYTHING) if x.dtype.is_float else real_range(x.type)
 
 
@@ -70,13 +70,16 @@ def telling(op: ops.Op, x: Tensor, interval: Interval, wanted: Interval, known: 
 
 
 @telling.register
-def _unsaturated(
-    op: ops.Formula, x: Tensor, interval: Interval, wanted: Interval, known: Known, levels: int
-) -> Interval:
+def _of_table(op: ops.Formula, x: Tensor, interval: Interval, wanted: Interval, known: Known, levels: int) -> Interval:
+    return _unsaturated(op.steps, interval, levels)
+
+
+@lru_cache(1024)  # each input shape asks again
+def _unsaturated(steps: tuple[ops.Step, ...], interval: Interval, levels: int) -> Interval:
     searches = 2
     while searches:
         points = np.linspace(*_within(interval, -LARGEST, LARGEST), _SAMPLES)
-        if not np.isfinite(y := evaluate(op.steps, points)).all():
+        if not np.isfinite(y := evaluate(steps, points)).all():
             break
         tolerance = np.ptp(y) / levels / 2
         first = int(np.argmax(np.abs(y - y[0]) > tolerance)) - 1

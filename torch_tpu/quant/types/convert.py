@@ -100,11 +100,12 @@ class _Converter:
         return Tensor(name, like.shape, kind)
 
     def _stored(self, constant: Tensor, y: Tensor, grid: Grid) -> Tensor:
-        def make(x: Tensor) -> np.ndarray:
+        def make(x: Tensor) -> Tensor:
             assert x.data is not None
-            return stored(x.data + grid.nudge * np.array(y.type.scale) if grid.nudge else x.data, y.type)
+            real = x.data + grid.nudge * np.array(y.type.scale) if grid.nudge else x.data
+            return replace(y, data=stored(real, y.type))
 
-        return replace(y, data=self.cache.get(constant, grid, make))
+        return self.cache.get(constant, (grid, y.name), make)
 
     def _converted(self, original: Tensor, y: Tensor, nudge: float | None) -> Tensor:
         x, source = self.typed[original], self.source.layer(original).source

@@ -1,6 +1,7 @@
 """For one tensor, the best type of each width, and the narrowest that its values allow."""
 
 import math
+from collections.abc import Callable, Hashable
 from dataclasses import replace
 
 import numpy as np
@@ -9,6 +10,7 @@ from torch_tpu.ir import ops
 from torch_tpu.ir.epilogue import Affine
 from torch_tpu.ir.float_graph import reals
 from torch_tpu.ir.tensors import DType, Tensor, TensorType
+from torch_tpu.quant.calibration.histogram import Histogram
 from torch_tpu.quant.calibration.noise import LEAST_SNR, LEAST_TABLE_SNR, signal_to_noise, table_signal_to_noise
 from torch_tpu.quant.multipliers import shares_clamp
 from torch_tpu.quant.scales import HEADROOM, WIDE_STEPS, fine_type, magnitude_of, narrow_type, wide_type
@@ -16,7 +18,7 @@ from torch_tpu.quant.types import equalise, refusals
 from torch_tpu.quant.types.bounds import Interval, hull, interval_of
 from torch_tpu.quant.types.constraints import NARROW, SHARED_RATIO, Constraints, Need
 from torch_tpu.quant.types.joins import Joins
-from torch_tpu.quant.weights.cache import WeightCache
+from torch_tpu.quant.weights.cache import WeightCache, digest_of
 
 _LEAST_GAIN = 1.5  # dB that per-channel scales must gain
 _LEAST_GAIN_WITH_OP = 6.0  # the same, where they cost an op of their own
@@ -97,7 +99,7 @@ class Grids:
         """The values that a type must hold, with room for those that calibration did not see."""
         ranges = self.ranges
         if x.data is not None:
-            low, high = interval_of(x, {})
+            low, high = self._cache.about([x], "interval", None, lambda: interval_of(x, {}))
             least, most = ranges.trimmed(x, (low, high), 2**16)  # by other tensors' ranges, which need their room
             return refusals.finite(ranges, x, (max(low, least * HEADROOM), min(high, most * HEADROOM)))
         if self._is_proven(x):
@@ -143,10 +145,14 @@ class Grids:
         if high - low < _BLURRED * histogram.width < chosen.high - chosen.low:
             return kind, -math.inf
         if tables:
-            return kind, min(table_signal_to_noise(histogram, steps, kind) for steps in tables) - LEAST_TABLE_SNR
-        return kind, signal_to_noise(
-            histogram, *self.ranges.chosen(x) if not seen.infinite else (low, high)
-        ) - LEAST_SNR
+            ratios = (self._of_histogram(x, table_signal_to_noise, histogram, steps, kind) for steps in tables)
+            return kind, min(ratios) - LEAST_TABLE_SNR
+        covered = (low, high) if seen.infinite else self.ranges.chosen(x)
+        return kind, self._of_histogram(x, signal_to_noise, histogram, *covered) - LEAST_SNR
+
+    def _of_histogram(self, x: Tensor, ratio: Callable[..., float], histogram: Histogram, *given: Hashable) -> float:
+        recipe = digest_of(histogram.counts), histogram.width, histogram.zeros, given
+        return self._cache.about([], f"noise of {x.name}", recipe, lambda: ratio(histogram, *given))
 
     def _equalised(self, x: Tensor, kind: TensorType, shared: bool) -> equalise.Estimate | None:
         """For a tensor that weights multiply: `kind`, or a scale for each channel if that is worth it."""

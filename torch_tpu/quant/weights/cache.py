@@ -13,6 +13,11 @@ T = TypeVar("T")
 _MOST_RECIPES = 4  # for each topic of one weight
 
 
+def digest_of(values: np.ndarray | int) -> Hashable:
+    data = np.ascontiguousarray(values)
+    return data.shape, data.dtype, xxhash.xxh3_128_digest(data.view(np.uint8).data)
+
+
 class WeightCache:
     """Weights are known by name and by a digest of their values, so no float copy of them is held."""
 
@@ -26,7 +31,7 @@ class WeightCache:
     def about(self, weights: Sequence[Tensor], topic: str, recipe: Hashable, make: Callable[[], T]) -> T:
         """What `make` gives, which must depend only on these weights and on the `recipe`."""
         slot, digests = (topic, *(x.name for x in weights)), tuple(map(self._digest, weights))
-        known, made = self._made.get(slot, ((), {}))
+        known, made = self._made.get(slot, (None, {}))
         if known != digests:
             _, made = self._made[slot] = digests, {}
         if recipe not in made:
@@ -39,6 +44,5 @@ class WeightCache:
         data, known = weight.data, self._digests.get(weight.name)
         assert data is not None
         if known is None or known[0]() is not data:
-            digest = data.shape, data.dtype, xxhash.xxh3_128_digest(np.ascontiguousarray(data).view(np.uint8).data)
-            known = self._digests[weight.name] = weakref.ref(data), digest
+            known = self._digests[weight.name] = weakref.ref(data), digest_of(data)
         return known[1]
