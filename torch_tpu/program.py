@@ -124,7 +124,7 @@ class Program:
     def _run(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
         """Runs arrays that are known to fit the ports. Float results are f32."""
         if not self._executable.graph.states:
-            return self._simulator().run(arrays, threads=thread_count())
+            return device_of(self).run(arrays, threads=thread_count())
         returned, saturated = states_of(self).run(arrays, thread_count())
         for name in saturated:
             warnings.warn(
@@ -133,13 +133,6 @@ class Program:
                 stacklevel=3,
             )
         return returned
-
-    def _simulator(self) -> "Device":
-        if self._device is None:
-            from torch_tpu.device_sim.device import Device
-
-            self._device = Device(self._executable)  # racing threads may each build one, which does no harm
-        return self._device
 
     def save(self, path: FileLike) -> None:
         """Writes one self-contained file, which `torch_tpu.load` reads. It holds each state's initial value."""
@@ -239,12 +232,20 @@ def run_arrays(program: Program, arrays: Sequence[np.ndarray]) -> list[np.ndarra
     return program._run(arrays)
 
 
+def device_of(program: Program) -> "Device":
+    if program._device is None:
+        from torch_tpu.device_sim.device import Device
+
+        program._device = Device(program._executable)  # racing threads may each build one, which does no harm
+    return program._device
+
+
 def states_of(program: Program) -> "StateStore":
     """Where the program's states are, to read and write them."""
     from torch_tpu.device_sim.states import StateStore
 
     if program._store is None:
-        store = StateStore(program._simulator())
+        store = StateStore(device_of(program))
         with _STARTING:
             if program._store is None:
                 store.restore(program._snapshot or {})

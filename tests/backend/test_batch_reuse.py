@@ -38,7 +38,7 @@ def test_a_new_batch_size_gives_the_bits_of_its_own_program(name, monkeypatch):
     compiled = calibrated(make(), x)
     compiled(x[:3])
     monkeypatch.setattr(session, "compile_graph", lambda *args: built.append(args) or build(*args))
-    monkeypatch.setattr(shape_cache, "CALLS_IN_CHUNKS", 2)
+    monkeypatch.setattr(shape_cache, "BORROWED_CALLS", 2)
     results = [compiled(x[:size]) for size in (2, 7, 7)]
     assert len(built) == (0 if reuses else 2)
     assert torch.equal(results[0], torch_tpu.export(compiled, x[:2])(x[:2]))
@@ -59,10 +59,10 @@ SHARED = {
 @pytest.mark.parametrize("name", SHARED)
 @pytest.mark.parametrize("count", [8, 3])
 def test_a_batch_in_shares_gives_the_bits_of_the_whole_program(name, count, monkeypatch):
-    (make, splits), x, runs, run = SHARED[name], torch.randn(count, 3, 4, 4), [], shares.Shares.run
+    (make, splits), x, runs, run = SHARED[name], torch.randn(count, 3, 4, 4), [], shares.Shares.__call__
     monkeypatch.setattr(shares, "_LEAST_MACS", 1)
     monkeypatch.setattr(shares, "_MACS_FOR_A_WEIGHT", 0)
-    monkeypatch.setattr(shares.Shares, "run", lambda *args: runs.append(args[0].parts) or run(*args))
+    monkeypatch.setattr(shares.Shares, "__call__", lambda *args: runs.append(count // args[0].size) or run(*args))
     compiled = calibrated(make(), x, precision="int8")
     torch.testing.assert_close(compiled(x), torch_tpu.export(compiled, x)(x), rtol=0, atol=0)
     assert set(runs) == ({count} if splits or (name, count) == ("rolled", 3) else set())

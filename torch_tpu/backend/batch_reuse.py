@@ -1,6 +1,7 @@
 """Runs a new batch size on a program that was built for another, where no op mixes samples."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -9,7 +10,6 @@ from torch.utils._pytree import tree_leaves
 
 from torch_tpu.backend.dynamo_graph import Captured
 from torch_tpu.compiler.pipeline import Compiled
-from torch_tpu.compiler.shares import sample_tensors
 
 _TAKE_SIZES = ("view", "reshape", "expand", "unflatten")
 _FOLLOW_PLACE = ("roll", "tril", "triu")  # these may leave a small batch alone, and not a larger one
@@ -53,31 +53,19 @@ def batched_arguments(module: fx.GraphModule) -> frozenset[int]:
     return frozenset((*firsts, *sizes))
 
 
-class Chunks(NamedTuple):
-    """Runs `compiled` on `size` samples at a time. `batched` says which of its inputs hold samples."""
+class AnyBatch(NamedTuple):
+    """`compiled` takes any number of samples, and runs `size` at a time."""
 
     compiled: Compiled
     size: int
-    batched: list[bool]
 
     @staticmethod
-    def of(captured: Captured, compiled: Compiled, positions: Collection[int]) -> "Chunks | None":
+    def of(captured: Captured, compiled: Compiled, positions: Collection[int]) -> "AnyBatch | None":
         """None unless the result is sure to be the same, bit for bit, as from a program of its own."""
         trace, stages = captured.trace, compiled.device_stages
-        batched = [position in positions for position in trace.positions]
         plain = all(not y.view and (not y.strides or y.strides[0] == max(y.strides)) for y in trace.results)
-        if len(compiled.steps) != 1 or not stages or trace.mutated or not plain:
+        if len(compiled.steps) != 1 or not stages or compiled.constants or trace.mutated or not plain:
             return None
-        reads = [batched[number] for number in compiled.steps[0].inputs]
-        ports = [port for port, is_batched in zip(stages[0].graph.inputs, reads, strict=True) if is_batched]
-        if not ports or sample_tensors(stages[0].graph, ports) is None:
-            return None
-        return Chunks(compiled, ports[0].shape[0], batched)
-
-    def __call__(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        count, parts = len(inputs[self.batched.index(True)]), []
-        for start in range(0, count, self.size):
-            samples = torch.arange(start, start + self.size).clamp(max=count - 1)
-            parts.append(self.compiled([x[samples] if own else x for x, own in zip(inputs, self.batched, strict=True)]))
-        parts[-1] = [y[: count - start] for y in parts[-1]]
-        return [torch.cat(column) for column in zip(*parts, strict=True)]
+        step = compiled.steps[0]
+        shares = stages[0].for_any_batch([trace.positions[number] in positions for number in step.inputs])
+        return shares and AnyBatch(replace(compiled, steps=[step._replace(run=shares)]), shares.size)

@@ -1,4 +1,5 @@
-"""Hooks into torch.compile, and reads Dynamo's graphs. Only this file and `dynamo_frames` use its private API.
+"""Hooks into torch.compile, and reads Dynamo's graphs. Its private API is used here, in `dynamo_frames` and in
+`first_sizes`.
 
 Dynamo calls a backend once for two instances of a class, so a model's state cannot live in the backend's closure. It
 lives on the function that torch.compile returns, which a hook on `OptimizeContext` wraps. The graphs that Dynamo caches
@@ -24,6 +25,7 @@ from torch._dynamo.backends import registry
 from torch._dynamo.source import GlobalSource, LocalSource
 from torch.fx.experimental import _config as shapes_config
 
+from torch_tpu.backend import first_sizes
 from torch_tpu.backend.dynamo_frames import OURS, guard_failures, parts_of
 from torch_tpu.ir.errors import TpuError
 from torch_tpu.ir.garbage import uncollected
@@ -96,8 +98,16 @@ class Compilation(NamedTuple):
     compile_module: Callable[[torch.nn.Module], Callable[..., Any]]
 
 
-def install(backend: Callable[..., Any], parse: Callable[..., Any], wrap: Callable[[Any, Compilation], Any]) -> None:
-    """Makes torch.compile, for this backend only, return what `wrap` builds from the options that `parse` read."""
+def install(
+    backend: Callable[..., Any],
+    parse: Callable[..., Any],
+    wrap: Callable[[Any, Compilation], Any],
+    guess: Callable[[], first_sizes.Guess | None],
+) -> None:
+    """Makes torch.compile, for this backend only, return what `wrap` builds from the options that `parse` read.
+
+    `guess` is asked whenever a frame is to be traced.
+    """
     missing = [name for name in _HOOK_POINTS if not hasattr(eval_frame, name)]
     missing += [name for name in _CONFIG if not hasattr(config, name)]
     if missing:
@@ -107,6 +117,7 @@ def install(backend: Callable[..., Any], parse: Callable[..., Any], wrap: Callab
     original, entries = eval_frame.OptimizeContext.__call__, weakref.WeakKeyDictionary[Any, Any]()
     registry._COMPILER_FNS = _Backends(registry._COMPILER_FNS)
     guard_failures()
+    first_sizes.install()
 
     def compile_in(region: Region, context: Any, fn: Any) -> Any:
         compiled = original(context, fn)
@@ -130,7 +141,7 @@ def install(backend: Callable[..., Any], parse: Callable[..., Any], wrap: Callab
             wrapper.settings, wrapper.kwargs = parse(**wrapper.kwargs), {}
         if _without_attention_fast_path not in context.enter_exit_hooks:
             context.enter_exit_hooks.append(_without_attention_fast_path)
-            context.callback = _Configured(context.callback)
+            context.callback = _Configured(context.callback, guess)
             eval_frame.cached_backends.pop(id(wrapper), None)
         if root is None and inspect.isfunction(function := inspect.unwrap(fn)) and not trace_rules.check(function):
             _compiled_functions.add(function.__code__)
@@ -164,17 +175,18 @@ class _Backends(dict[str, Any]):
 class _Configured:
     """Dynamo's callback under our configuration. It runs only when a frame is compiled, so cached calls pay nothing."""
 
-    def __init__(self, callback: Any) -> None:
-        self._torchdynamo_orig_backend = callback
+    def __init__(self, callback: Any, guess: Callable[[], first_sizes.Guess | None]) -> None:
+        self._torchdynamo_orig_backend, self._guess = callback, guess
 
     @uncollected()
     def __call__(self, frame: Any, *args: Any) -> Any:
-        token = OURS.set(True)
+        tokens = OURS.set(True), first_sizes.GUESS.set(self._guess())
         try:
             with config.patch(_CONFIG), _patch_shapes(symbol_guard_limit_before_specialize=_MOST_SIZE_GUARDS):
                 result = self._torchdynamo_orig_backend(frame, *args)
         finally:
-            OURS.reset(token)
+            OURS.reset(tokens[0])
+            first_sizes.GUESS.reset(tokens[1])
         if result.guarded_code is None and frame.f_code in _compiled_functions:
             result.apply_to_code = False  # this call had no tensor, and the next may have
         return result

@@ -21,6 +21,7 @@ from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.variables.base import AttributeMutationExisting, ValueMutationExisting
 from torch._guards import Guard, Source
 
+from torch_tpu.backend.first_sizes import GUESS
 from torch_tpu.frontend.tracer import is_dense
 
 Parts = tuple[str, ...]
@@ -38,7 +39,25 @@ def parts_of(source: str) -> Parts:
 
 
 def guard_failures() -> None:
-    InstructionTranslator.run = _trace_guarded  # type: ignore[method-assign,assignment]
+    InstructionTranslator.run = _trace  # type: ignore[method-assign,assignment]
+
+
+def _trace(tracer: Any) -> None:
+    """A guess at the sizes that will change must cost no graph break or error, so it holds only if the frame has none."""
+    if not OURS.get():
+        return _trace_frame(tracer)
+    if (guess := GUESS.get()) is None:
+        return _trace_guarded(tracer)
+    try:
+        _trace_guarded(tracer)
+        if not guess.used or (tracer.output.should_exit and not tracer.output.compile_subgraph_reason.graph_break):
+            return None
+    except Exception:
+        if not guess.used:
+            raise
+    guess.withdraw()
+    vars(tracer.speculation_log).pop("earlier_guards", None)
+    raise exc.UnspecializeRestartAnalysis  # which starts again with nothing remembered
 
 
 def _trace_guarded(tracer: Any) -> None:
@@ -47,8 +66,6 @@ def _trace_guarded(tracer: Any) -> None:
     Dynamo would skip a function for good. It would also trace one again up to a break, and guard only what it read that
     second time. Here a skipped function becomes a guarded copy of itself, and every attempt's guards count.
     """
-    if not OURS.get():
-        return _trace_frame(tracer)
     output = tracer.output
     guards, ordered = vars(tracer.speculation_log).setdefault("earlier_guards", ([], set()))
     try:

@@ -7,6 +7,7 @@ from torch import fx
 
 from torch_tpu.backend import dynamo
 from torch_tpu.backend.dynamo_graph import Segment
+from torch_tpu.backend.first_sizes import Guess
 from torch_tpu.backend.session import CURRENT, Session
 from torch_tpu.compiler.config_file import settings_of
 from torch_tpu.compiler.options import Settings
@@ -38,4 +39,9 @@ def _wrap(settings: Settings, compilation: dynamo.Compilation) -> Any:
     return entry
 
 
-dynamo.install(backend, settings_of, _wrap)
+def _guess() -> Guess | None:
+    call = CURRENT.get(None)
+    return call.guess if call and not call.visits else None
+
+
+dynamo.install(backend, settings_of, _wrap, _guess)

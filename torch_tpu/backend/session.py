@@ -5,13 +5,13 @@ from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 from torch import fx
 
-from torch_tpu.backend import dynamo
+from torch_tpu.backend import dynamo, first_sizes
 from torch_tpu.backend.containers import tensors_in
 from torch_tpu.backend.drift import InputWatch, changed_attributes
 from torch_tpu.backend.dynamo_frames import CUT
@@ -334,6 +334,11 @@ class Call:
             self.model_names = self.session.names(self.args, self.kwargs)
         return self.model_names
 
+    @cached_property
+    def guess(self) -> first_sizes.Guess:
+        is_large = len(self.names().modules) >= first_sizes.LEAST_MODULES
+        return first_sizes.Guess(x for _, x in tensors_in([self.args, self.kwargs]) if is_large)
+
     def run(self, segment: Segment, args: Sequence[Any]) -> Any:
         session = self.session
         if self.in_training:  # gradients may have to flow through the rest of the call
@@ -351,7 +356,7 @@ class Call:
                 session.weights_changed()
             is_plain = not (self.inspecting or self.tracing or session.collector)
             runner: Any
-            variant, runner = (is_plain and site.in_chunks(args)) or self._prepared(site, args)
+            variant, runner = (is_plain and site.borrowed(args)) or self._prepared(site, args)
         before = None
         if variant.captured and self.inspecting:
             before = [widened(args[position]).clone() for position in variant.captured.trace.positions]

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from torch_tpu.backend.batch_reuse import Chunks, batched_arguments
+from torch_tpu.backend.batch_reuse import AnyBatch, batched_arguments
 from torch_tpu.backend.drift import InputWatch
 from torch_tpu.backend.dynamo_graph import Captured, Context, Segment
 from torch_tpu.backend.eager_semantics import Overlap
@@ -20,8 +20,8 @@ from torch_tpu.frontend.tracer import TrainMode, Untraceable, WeightWritten, is_
 from torch_tpu.quant.weights.cache import WeightCache
 
 MAX_VARIANTS = 32  # input shapes kept for each site; the least recently used goes first
-CALLS_IN_CHUNKS = 32  # at one batch size, before it gets a program of its own
-_MOST_CHUNKS = 64
+BORROWED_CALLS = 32  # at one batch size, before it gets a program of its own
+_MOST_SHARES = 64  # of another size's program in one call
 
 
 @dataclass(eq=False)
@@ -87,7 +87,7 @@ class Site:
         self.inputs = [position for position in range(len(args)) if position not in self.weights]
         self._fixed = [position for position in self.weights if position not in self.loose]
         self.watch = WeightWatch([args[position] for position in self._fixed])
-        self._chunked = Counter[Hashable]()
+        self._borrowed = Counter[Hashable]()
         self.variants: OrderedDict[tuple[Hashable, ...], Variant] = OrderedDict()
 
     def release(self, positions: Iterable[int], args: Sequence[Any]) -> None:
@@ -116,20 +116,23 @@ class Site:
     def _key(self, args: Sequence[Any]) -> tuple[Hashable, ...]:
         return tuple(_geometry(args[position]) for position in (*self.inputs, *self.loose))
 
-    def in_chunks(self, args: Sequence[Any]) -> tuple[Variant, Chunks] | None:
+    def borrowed(self, args: Sequence[Any]) -> tuple[Variant, Compiled] | None:
         """For a shape with no program: a variant that differs only in batch size, and how to run that."""
         if self.loose or not self.variants or not self._batched:
             return None
         own = self.variants.get(key := self._key(args))
-        if (own and own.compiled) or self._chunked[key] >= CALLS_IN_CHUNKS:
+        if (own and own.compiled) or self._borrowed[key] >= BORROWED_CALLS:
             return None
         count, found = next(len(args[n]) for n in self._batched if isinstance(args[n], torch.Tensor)), []
         for other, variant in self.variants.items():
             if variant.captured and variant.compiled and self._without_batch(other) == self._without_batch(key):
-                chunks = Chunks.of(variant.captured, variant.compiled, self._batched)
-                found += [(variant, chunks)] if chunks and count <= _MOST_CHUNKS * chunks.size else []
-        self._chunked[key] += bool(found)
-        return min(found, key=lambda pair: (-count % pair[1].size, -pair[1].size), default=None)
+                lent = AnyBatch.of(variant.captured, variant.compiled, self._batched)
+                found += [(variant, lent)] if lent and count <= _MOST_SHARES * lent.size else []
+        if not found:
+            return None
+        self._borrowed[key] += 1
+        variant, lent = min(found, key=lambda pair: (-count % pair[1].size, -pair[1].size))
+        return variant, lent.compiled
 
     def _without_batch(self, key: tuple[Any, ...]) -> list[Hashable]:
         """A batched argument is a tensor, or the batch size itself."""

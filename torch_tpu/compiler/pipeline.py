@@ -9,9 +9,10 @@ import numpy as np
 import torch
 from torch import fx
 
+from torch_tpu.compiler.known_plans import planned
 from torch_tpu.compiler.options import Settings
 from torch_tpu.compiler.resident import Resident, Rows
-from torch_tpu.compiler.shares import Shares
+from torch_tpu.compiler.shares import Shares, sample_tensors
 from torch_tpu.compiler.simplify import simplify
 from torch_tpu.compiler.unobserved import rangeless, with_branches
 from torch_tpu.device_sim import reference
@@ -27,9 +28,8 @@ from torch_tpu.ir.verify import verify_graph
 from torch_tpu.lowering.fold_pads import fold_pads
 from torch_tpu.lowering.fuse_lookups import fuse_lookups
 from torch_tpu.lowering.lower import lower
-from torch_tpu.lowering.planning import plan
 from torch_tpu.lowering.states import with_states
-from torch_tpu.program import Program, run_arrays, thread_count
+from torch_tpu.program import Program, device_of, run_arrays
 from torch_tpu.quant.policy import Policy
 from torch_tpu.quant.quantise import quantise
 from torch_tpu.quant.weights.cache import WeightCache
@@ -121,7 +121,7 @@ class DeviceStage:
 
     @cached_property
     def program(self) -> Program:
-        return Program(plan(self.graph, self.settings.policy.target, objective=self.settings.objective))
+        return Program(planned(self.graph, self.settings.policy.target, self.settings.objective))
 
     @cached_property
     def _resident(self) -> Resident:
@@ -131,6 +131,17 @@ class DeviceStage:
     def _shares(self) -> Shares | None:
         return Shares.of(self.graph, self.settings.policy.target, self.settings.objective)
 
+    def for_any_batch(self, batched: list[bool]) -> Shares | None:
+        """How to run it on more or fewer samples in the inputs that are `batched`, if that changes no bit of any."""
+        if self.settings.engine != "device":
+            return None
+        if self._shares and self._shares.batched == batched:
+            return self._shares
+        ports = [port for port, own in zip(self.graph.inputs, batched, strict=True) if own]
+        if not ports or sample_tensors(self.graph, ports) is None:
+            return None
+        return Shares(device_of(self.program), ports[0].shape[0], batched)
+
     def forget_program(self) -> None:
         for name in ("program", "_resident", "_shares"):
             vars(self).pop(name, None)
@@ -139,11 +150,10 @@ class DeviceStage:
         on_device = self.settings.engine == "device"
         if on_device and self.rows:
             return self._resident.run(inputs, in_place)
+        if on_device and self._shares:
+            return self._shares(inputs)
         arrays = [x.numpy() for x in inputs]
-        if not on_device:
-            results = reference.run(self.graph, arrays)
-        else:
-            results = self._shares.run(arrays, thread_count()) if self._shares else run_arrays(self.program, arrays)
+        results = run_arrays(self.program, arrays) if on_device else reference.run(self.graph, arrays)
         return list(map(torch.from_numpy, results))
 
 

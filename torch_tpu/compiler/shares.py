@@ -1,6 +1,6 @@
-"""Runs a large batch in shares of a few samples, where no op mixes samples.
+"""Runs a batch in shares of a few samples, where no op mixes samples.
 
-One small program then serves the whole batch, so it is quick to plan, and each thread takes whole shares.
+One small program then serves a batch of any size, so it is quick to plan, and each thread takes whole shares.
 """
 
 from collections.abc import Sequence
@@ -8,28 +8,31 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
+import torch
 
+from torch_tpu.compiler.known_plans import planned
 from torch_tpu.device_sim import workers
 from torch_tpu.device_sim.device import Device
 from torch_tpu.ir import ops
 from torch_tpu.ir.graph import Graph, Port, Scan
 from torch_tpu.ir.target import Target
 from torch_tpu.ir.tensors import Tensor
-from torch_tpu.lowering.planning import plan
+from torch_tpu.program import thread_count
 
 _LEAST_MACS = 10**8  # of a share, beside which a call costs little
 _MACS_FOR_A_WEIGHT = 64  # each share loads all the weights again
 
 
 class Shares(NamedTuple):
-    """`device` runs one of so many `parts`. `batched` says which of its inputs hold samples."""
+    """`device` runs `size` samples at a time. `batched` says which of its inputs hold samples."""
 
     device: Device
-    parts: int
+    size: int
     batched: list[bool]
 
     @staticmethod
     def of(graph: Graph, target: Target, objective: str) -> "Shares | None":
+        """None unless the graph's own batch is worth splitting."""
         count = next((port.shape[0] for port in graph.inputs if port.shape), 1)
         weights = sum(op.matrix.size for op in graph.ops if op.matrix)
         most = min(sum(op.macs for op in graph.ops) // max(_LEAST_MACS, _MACS_FOR_A_WEIGHT * weights), count)
@@ -37,14 +40,21 @@ class Shares(NamedTuple):
         ports = [port for port in graph.inputs if port.shape[:1] == (count,)]
         if parts == 1 or (batched := sample_tensors(graph, ports)) is None:
             return None
-        device = Device(plan(_part_of(graph, batched, parts), target, objective=objective))
-        return Shares(device, parts, [port in ports for port in graph.inputs])
+        device = Device(planned(_part_of(graph, batched, parts), target, objective))
+        return Shares(device, count // parts, [port in ports for port in graph.inputs])
 
-    def run(self, arrays: Sequence[np.ndarray], threads: int) -> list[np.ndarray]:
-        pairs = zip(arrays, self.batched, strict=True)
-        shares = list(zip(*(np.split(x, self.parts) if own else [x] * self.parts for x, own in pairs), strict=True))
-        results = workers.each(lambda share, count: self.device.run(share, threads=count), shares, threads)
-        return [np.concatenate(column) for column in zip(*results, strict=True)]
+    def __call__(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        arrays, count = [x.numpy() for x in inputs], len(inputs[self.batched.index(True)])
+        shares = [self._share(arrays, start, count) for start in range(0, count, self.size)]
+        results = workers.each(lambda share, threads: self.device.run(share, threads=threads), shares, thread_count())
+        results[-1] = [y[: len(y) // self.size * ((count - 1) % self.size + 1)] for y in results[-1]]
+        return [torch.from_numpy(np.concatenate(column)) for column in zip(*results, strict=True)]
+
+    def _share(self, arrays: Sequence[np.ndarray], start: int, count: int) -> list[np.ndarray]:
+        """The last sample fills up the last share."""
+        stop = start + self.size
+        rows = slice(start, stop) if stop <= count else np.arange(start, stop).clip(max=count - 1)
+        return [x[rows] if own else x for x, own in zip(arrays, self.batched, strict=True)]
 
 
 def sample_tensors(graph: Graph, ports: Sequence[Port]) -> set[Tensor] | None:
