@@ -295,7 +295,9 @@ class Session:
         return fold(captured.trace.graph, captured.roles, self.settings.policy)
 
     @uncollected()
-    def compile(self, call: "Call", traced: fx.Graph, roles: Roles, ports: Ports | None = None) -> Compiled:
+    def compile(
+        self, call: "Call", traced: fx.Graph, roles: Roles, cache: WeightCache, ports: Ports | None = None
+    ) -> Compiled:
         settings = self.settings_for(call)
         graph = fold(traced, roles, settings.policy)
         if names := [layer_of(node).name for node in graph.nodes if node.meta.get("rangeless")]:
@@ -304,7 +306,7 @@ class Session:
                 f"calibration has no range for {', '.join(names[:5])}, since a hook or a graph break came or went "
                 "after it, so they run in f32. Calibrate again to quantise them.",
             )
-        compiled = compile_graph(graph, settings, self.cache, ports)
+        compiled = compile_graph(graph, settings, cache, ports)
         if settings.dump_dir and not ports:
             self._dumped += 1
             dump_stages(settings.dump_dir, self._dumped, traced, graph, compiled)
@@ -423,5 +425,5 @@ class Call:
         if variant.compiled is None:
             if captured.growing and not self.inspecting:
                 session.notices.say_once("growing", _GROWING.format(captured.growing))
-            variant.compiled, self.fresh = session.compile(self, captured.trace.graph, captured.roles), True
+            variant.compiled, self.fresh = session.compile(self, captured.trace.graph, captured.roles, site.cache), True
         return variant.compiled

@@ -87,6 +87,7 @@ class Site:
         self.inputs = [position for position in range(len(args)) if position not in self.weights]
         self._fixed = [position for position in self.weights if position not in self.loose]
         self.watch = WeightWatch([args[position] for position in self._fixed])
+        self.cache = self.cache.trusting(self.watch.addresses)
         self._borrowed = Counter[Hashable]()
         self.variants: OrderedDict[tuple[Hashable, ...], Variant] = OrderedDict()
 

@@ -46,6 +46,7 @@ class WeightWatch:
             else:
                 self._sampled.append(view.numpy())
         self._state, self._copies = self._read(), list(map(bytes, self._whole))
+        self.addresses = [x.data_ptr() for x in weights if x.is_cpu]
         self.ids, self.stepped = set(map(id, self.weights)), False
         with _watches_lock:
             _watches.add(self)

@@ -77,7 +77,7 @@ def export(
         return source if pixel_input is None else from_pixels(source, pixel_input, session.settings.policy.may_quantise)
 
     roles = Roles(frozenset(range(len(outputs_of(traced)))))
-    built = session.compile(call, traced, roles, Ports(arrange, integer_inputs, integer_outputs))
+    built = session.compile(call, traced, roles, session.cache, Ports(arrange, integer_inputs, integer_outputs))
     if not built.device_stages:
         listed = "\n".join(f"  {op}" for op in built.host_ops) or _NO_TYPE
         raise TpuError(f"A program cannot hold ops that run on the host:\n{listed}\nReplace them, or {CUT}.")

@@ -1,7 +1,8 @@
 """Lets the programs of one model, at any shapes, share their constants and the work that is done on them."""
 
+import copy
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -24,6 +25,13 @@ class WeightCache:
     def __init__(self) -> None:
         self._digests: dict[str, tuple[weakref.ref[np.ndarray], Hashable]] = {}
         self._made: dict[Hashable, tuple[Hashable, dict[Hashable, Any]]] = {}
+        self._steady: dict[int, dict[Hashable, Hashable]] = {}
+
+    def trusting(self, addresses: Iterable[int]) -> "WeightCache":
+        """The same cache, for as long as the weights that start at these addresses are known not to change."""
+        cache = copy.copy(self)
+        cache._steady = {address: {} for address in addresses}
+        return cache
 
     def get(self, weight: Tensor, recipe: Hashable, make: Callable[[Tensor], T]) -> T:
         return self.about([weight], "stored", recipe, lambda: make(weight))
@@ -44,5 +52,8 @@ class WeightCache:
         data, known = weight.data, self._digests.get(weight.name)
         assert data is not None
         if known is None or known[0]() is not data:
-            known = self._digests[weight.name] = weakref.ref(data), digest_of(data)
+            views, view = self._steady.get(data.ctypes.data, {}), (data.shape, data.strides, data.dtype)
+            if view not in views:
+                views[view] = digest_of(data)
+            known = self._digests[weight.name] = weakref.ref(data), views[view]
         return known[1]
