@@ -10,12 +10,12 @@ import pytest
 import torch_tpu
 from torch_tpu.device_sim.codegen import isa, jit
 from torch_tpu.device_sim.kernels import loop
-from torch_tpu.device_sim.kernels.windowed import matrix
+from torch_tpu.device_sim.kernels.windowed import products
 from torch_tpu.ir.errors import TpuError
 
 
 def product_loop(mode):
-    return matrix.Loop(mode, flushes=False, steps=2 if mode == "pairs" else 1)
+    return products.Loop(mode, flushes=False, steps=2 if mode == "pairs" else 1)
 
 
 def x86(name):
@@ -33,7 +33,7 @@ def x86(name):
     ],
 )
 def test_each_path_uses_its_dot_product_and_never_the_one_that_saturates(path, mode, instruction, register):
-    text = jit.assembly(matrix.multiply, x86(path), product_loop(mode))
+    text = jit.assembly(products.multiply, x86(path), product_loop(mode))
     uses = [line for line in text.splitlines() if instruction in line.split()]
     assert len(uses) >= isa.PATHS[path].rows * isa.PATHS[path].panels and all(register in line for line in uses)
     assert "pmaddubsw" not in text and "vpdpbusds" not in text and ("zmm" in text) == (register == "zmm")
@@ -42,7 +42,9 @@ def test_each_path_uses_its_dot_product_and_never_the_one_that_saturates(path, m
 
 @pytest.mark.parametrize(("mode", "instruction"), [("quads", "sdot"), ("pairs", "smlal")])
 def test_the_arm_path_compiles_for_apple_silicon(mode, instruction):
-    text = jit.assembly(matrix.multiply, isa.PATHS["dotprod"]._replace(triple="arm64-apple-darwin"), product_loop(mode))
+    text = jit.assembly(
+        products.multiply, isa.PATHS["dotprod"]._replace(triple="arm64-apple-darwin"), product_loop(mode)
+    )
     assert text.count(instruction) >= 80
 
 

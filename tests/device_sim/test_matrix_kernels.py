@@ -92,6 +92,29 @@ def test_depthwise_for_any_count_of_taps_and_panels(weight, kind, isa):
         assert_matches_reference(hand_plan(graph, seed), random_inputs(graph), isa=isa, threads=2)
 
 
+@pytest.mark.parametrize("isa", EVERY_PATH)
+@pytest.mark.parametrize("kind", [I16, I12_OFF_CENTRE])
+def test_depthwise_of_sixteen_bits_for_any_count_of_taps_and_panels(kind, isa):
+    maker = GraphMaker(13)
+    sizes = [(64, (3, 3)), (183, (3, 3)), (96, (5, 5)), (117, (2, 2)), (48, (2, 3)), (80, (1, 3))]
+    layers = [maker.conv(maker.input((1, 7, 19, n), kind), n, kernel, groups=n, kind=U8) for n, kernel in sizes]
+    graph = half_up(maker.finish(layers))
+    assert_matches_reference(hand_plan(graph, 0), random_inputs(graph), isa=isa, threads=2)
+
+
+@pytest.mark.parametrize("isa", [path for path in EVERY_PATH if path.startswith("avx512")])
+@pytest.mark.parametrize(("kind", "relu"), [(U8, False), (U8, True), (U8_FROM_ZERO, True), (I16, False)])
+def test_tiles_that_are_finished_in_registers_for_any_count_of_pixels_and_panels(kind, relu, isa):
+    maker = GraphMaker(14)
+    layers = [
+        maker.conv(maker.input((1, pixels, 24), U8), channels, (taps,), kind=kind, relu=relu)
+        for pixels, channels, taps in itertools.product((47, 48, 49, 95, 97, 301), (16, 112), (1, 3))
+    ]
+    graph = half_up(maker.finish(layers))
+    for threads in (1, 7):
+        assert_matches_reference(hand_plan(graph), random_inputs(graph), isa=isa, threads=threads)
+
+
 @pytest.mark.parametrize("kind", [U8, I16, F32])
 def test_few_channels_at_every_border(kind):
     maker, layers = GraphMaker(12), []

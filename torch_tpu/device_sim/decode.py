@@ -25,6 +25,15 @@ class Task(NamedTuple):
     writes: Sequence[Access]
     command: int = -1
     region: int = 0  # if not 0, the record changes from call to call, and this region is where it is
+    absorbed: int = 0  # how many of the next commands it does too
+
+    @property
+    def last_command(self) -> int:
+        return self.command + self.absorbed
+
+
+def overlap(some: Sequence[Access], others: Sequence[Access]) -> bool:
+    return any(a[0] == b[0] and a[1] < b[2] and b[1] < a[2] for a in some for b in others)
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ from torch_tpu.device_sim.kernels.launch import LOCAL, address_of
 from torch_tpu.device_sim.memories import AddressMap, allocate
 from torch_tpu.device_sim.poison import POISON, with_poison
 from torch_tpu.device_sim.ports import Transfer
+from torch_tpu.device_sim.residuals import with_residuals
 from torch_tpu.device_sim.table import Table
 from torch_tpu.ir.errors import TpuError
 from torch_tpu.ir.executable import Executable
@@ -81,7 +82,8 @@ class Device:
         transfers = [Transfer(*port, first + 2 * index, chosen, self._addresses) for index, port in enumerate(ports)]
         self._uploads, self._downloads = transfers[: len(graph.inputs)], transfers[len(graph.inputs) :]
         self._regions = first + 2 * len(ports)
-        self._sections = list(self._decoder.sections())
+        self._commands = list(self._decoder.sections())
+        self._sections = list(with_residuals(executable, chosen, self._commands))
         self._loop = _Loop(kernel(loop.command_loop, chosen))
         self._idle: list[Workspace] = []
 
@@ -111,12 +113,12 @@ class Device:
         return self._execute(self._stateful_route, workspace, arrays, threads)
 
     def trace(self, arrays: Sequence[np.ndarray], *, threads: int = 1) -> Trace:
-        """Runs from zeroed memories, and times each command."""
-        table, workspace = self._route.table, self.workspace()
+        """Runs from zeroed memories, and times each command by itself."""
+        table, workspace = self._timed_route.table, self.workspace()
         for memory in workspace.memories:
             memory.fill(0)  # so that no command is timed while the host first maps a page
         nanoseconds = np.zeros(len(table.tasks), np.int64)
-        outputs = self._execute(self._route, workspace, arrays, threads, nanoseconds)
+        outputs = self._execute(self._timed_route, workspace, arrays, threads, nanoseconds)
         seconds = np.zeros(len(self.executable.commands) + 1)  # the last is for the ports
         np.add.at(seconds, np.array([task.command for task in table.tasks], np.intp), nanoseconds * 1e-9)
         ddr = np.concatenate([self._addresses.image(), workspace.arena])
@@ -125,6 +127,10 @@ class Device:
     @functools.cached_property
     def _route(self) -> _Route:
         return _with_ports(self._sections, self._uploads, self._downloads)
+
+    @functools.cached_property
+    def _timed_route(self) -> _Route:
+        return _with_ports(self._commands, self._uploads, self._downloads)
 
     @functools.cached_property
     def _checked_route(self) -> _Route:

@@ -31,13 +31,16 @@ def with_poison(executable: Executable, decoder: Decoder, sections: Sequence[Sec
             for access in _without((memory, low, low + nbytes), spared + kept * (memory == DDR)):
                 yield decoder.fill(access, POISON)
 
+    def dying_in(task: Task) -> list[int]:
+        return [index for command in range(task.command, task.last_command + 1) for index in dying[command]]
+
     for section in sections:
         tasks = section.tasks
         loop = tasks[0].command if section.rounds > 1 and tasks else None
-        poisoning = [t for task in tasks for t in (task, *fills(dying[task.command], task.command, loop))]
+        poisoning = [t for task in tasks for t in (task, *fills(dying_in(task), task.last_command, loop))]
         yield replace(section, tasks=poisoning)
         if loop is not None:
-            yield Section(1, list(fills([i for task in tasks for i in dying[task.command]], tasks[-1].command, None)))
+            yield Section(1, list(fills([i for task in tasks for i in dying_in(task)], tasks[-1].last_command, None)))
 
 
 def _without(access: Access, spared: list[tuple[int, int]]) -> Iterator[Access]:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from torch_tpu.device_sim.codegen.builder import WORD
-from torch_tpu.device_sim.decode import Access, Section, Task
+from torch_tpu.device_sim.decode import Section, Task, overlap
 from torch_tpu.device_sim.kernels.launch import HOST, address_of
 from torch_tpu.device_sim.kernels.loop import (
     CLAIMS,
@@ -72,8 +72,4 @@ def _phases(tasks: Sequence[Task]) -> list[list[Task]]:
 
 
 def _conflict(a: Task, b: Task) -> bool:
-    return _overlap(a.writes, b.reads) or _overlap(a.reads, b.writes) or _overlap(a.writes, b.writes)
-
-
-def _overlap(some: Sequence[Access], others: Sequence[Access]) -> bool:
-    return any(a[0] == b[0] and a[1] < b[2] and b[1] < a[2] for a in some for b in others)
+    return overlap(a.writes, b.reads) or overlap(a.reads, b.writes) or overlap(a.writes, b.writes)

@@ -88,21 +88,27 @@ def saturated_words(k: Builder, vectors: Sequence[Value]) -> Value:
 
 
 def saturated_bytes(
-    k: Builder, vectors: Sequence[Value], addend: Value, low: Value, high: Value, is_woven: bool = False
+    k: Builder, vectors: Sequence[Value], limits: tuple[Value, Value, Value] | None, is_woven: bool = False
 ) -> Value:
-    """Vectors of 32-bit lanes, joined, plus an addend of 0 to 255, as unsigned bytes from `low` to `high`.
+    """Vectors of 32-bit lanes, joined, as unsigned bytes. `limits` are an addend of 0 to 255, and then a clamp.
 
     If they hold their values in `woven_order`, the bytes come in the plain order.
     """
+
+    def raised(words: Value) -> Value:
+        return words.intrinsic("sadd.sat", limits[0]) if limits else words
+
+    def clamped(x: Value) -> Value:
+        return x.intrinsic("umax", limits[1]).intrinsic("umin", limits[2]) if limits else x
+
     bits, count = k.isa.register_bits, len(vectors)
     if bits not in (256, 512) or count != k.isa.batch:
-        result = saturated_words(k, vectors).intrinsic("sadd.sat", addend).clamp(0, 255).to(I8)
-        result = result.intrinsic("umax", low).intrinsic("umin", high)
+        result = clamped(raised(saturated_words(k, vectors)).clamp(0, 255).to(I8))
         return unwoven(result) if is_woven else result
     registers = vectors if bits == 512 else [half for each in vectors for half in each.split(2)]
-    words = (_pack_words(k, *pair).intrinsic("sadd.sat", addend) for pair in (registers[:2], registers[2:]))
+    words = (raised(_pack_words(k, *pair)) for pair in (registers[:2], registers[2:]))
     name = "llvm.x86.avx512.packuswb.512" if bits == 512 else "llvm.x86.avx2.packuswb"
-    packed = k.call(name, vector(I8, count * LANES), *words).intrinsic("umax", low).intrinsic("umin", high)
+    packed = clamped(k.call(name, vector(I8, count * LANES), *words))
     return packed if is_woven else packed.view(I32).pick(lane // 4 for lane in woven_order(count)[::4]).view(I8)
 
 

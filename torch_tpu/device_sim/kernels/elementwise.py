@@ -7,8 +7,9 @@ from collections.abc import Sequence
 from torch_tpu.device_sim.codegen.builder import Builder
 from torch_tpu.device_sim.codegen.isa import Isa
 from torch_tpu.device_sim.codegen.jit import kernel
-from torch_tpu.device_sim.codegen.values import I8, Value
-from torch_tpu.device_sim.kernels.epilogue import Ending, Epilogue, Form
+from torch_tpu.device_sim.codegen.primitives import unpacked
+from torch_tpu.device_sim.codegen.values import I8, I32, LANES, Value, vector
+from torch_tpu.device_sim.kernels.epilogue import BATCH, Ending, Epilogue, Form
 from torch_tpu.device_sim.kernels.launch import Call, Launch, Launcher, local
 from torch_tpu.device_sim.kernels.storage import encode, extreme, is_wide, stored_type, working_type
 from torch_tpu.device_sim.kernels.walk import Spot, Walk, column_strides, walk_record
@@ -36,21 +37,26 @@ def is_dense(walk: Sequence[int], op: ops.Op) -> bool:
     return column_strides(walk, len(sizes)) == sizes
 
 
-def arithmetic_launcher(op: ops.WeightedSum | ops.Mul | ops.Div, isa: Isa) -> Launcher:
+def arithmetic_launcher(op: ops.WeightedSum | ops.Mul | ops.Div, isa: Isa, follows: bool = False) -> Launcher:
+    """If it `follows`, its launches are `Follower`s, whose columns are the channels."""
     epilogue = Epilogue(op, is_wide(*(x.type for x in op.inputs)))
     dtypes = tuple(x.dtype for x in op.inputs)
     words = [op.lshift if isinstance(op, ops.Div) else 0, *(x.type.zero_point for x in op.inputs)]
     cycles = 8 if isinstance(op, ops.Div) else 0.4
 
     def launch(command: Compute) -> Launch:
-        walk = elementwise_walk(command, fixed=epilogue.per_channel)
-        code = kernel(arithmetic, isa, op.kind, dtypes, epilogue.form, epilogue.per_channel, is_dense(walk, op))
+        walk = elementwise_walk(command, fixed=follows or epilogue.per_channel)
+        code = kernel(
+            arithmetic, isa, op.kind, dtypes, epilogue.form, epilogue.per_channel, is_dense(walk, op), follows
+        )
         return Launch(code, [*epilogue.record(command), *words, *walk], int(cycles * math.prod(command.output.shape)))
 
     return launch
 
 
-def arithmetic(k: Builder, kind: str, dtypes: tuple[DType, ...], form: Form, per_channel: bool, dense: bool) -> None:
+def arithmetic(
+    k: Builder, kind: str, dtypes: tuple[DType, ...], form: Form, per_channel: bool, dense: bool, follows: bool
+) -> None:
     call = Call(k)
     ending, (lshift, *zero_points) = call.take(Ending), call.words(1 + len(dtypes))
     walk = Walk(k, call, [dtype.itemsize if dense else None for dtype in (*dtypes, form.output)])
@@ -71,8 +77,16 @@ def arithmetic(k: Builder, kind: str, dtypes: tuple[DType, ...], form: Form, per
         quotient = (abs(a) << lshift) // abs(b).intrinsic("umax", 1)
         return [((a ^ b) < 0).select(-quotient, quotient)]
 
-    for block in walk.blocks():
-        walk.finish(block, form, per_channel, ending, terms, zero_points if folded else ())
+    def paired_bytes(spot: Spot) -> list[Value]:
+        """Each lane has one input's byte in each half, which is how the epilogue multiplies them."""
+        a, b = (k.load(spot.address(index), vector(I8, k.isa.batch * LANES)) for index in (0, 1))
+        return [lanes.view(I32) for both in unpacked(a, b) for lanes in unpacked(both, both.like(0))]
+
+    weaves = form.bytes and dense and len(dtypes) == 2 and k.isa.batch == BATCH
+    for block in [walk.given_block()] if follows else walk.blocks():
+        walk.finish(
+            block, form, per_channel, ending, terms, zero_points if folded else (), paired_bytes if weaves else None
+        )
 
 
 def pairwise_launcher(op: ops.Pairwise, isa: Isa) -> Launcher:

@@ -26,6 +26,7 @@ from torch_tpu.ir.packing import PANEL, epilogue_bytes, pack_epilogue, panel_lay
 from torch_tpu.ir.tensors import DType
 
 BATCH = 4  # the most vectors that are finished together
+_MOST_FOLDED_RSHIFT = 53  # a byte that is shifted up so far leaves a total within 63 bits
 
 
 class Form(NamedTuple):
@@ -39,6 +40,7 @@ class Form(NamedTuple):
     narrow: bool = False  # total >> min(rshift, 32) fits 32 bits, so only the products need 64
     bytes: bool = False  # narrower still: terms are stored bytes, and total >> 16 fits 32 bits
     high: bool = False  # narrow, and every rshift is at least 32, so only the high half of a total counts
+    bare: bool = False  # the output takes all 256 bytes, and its zero point is 0 or fits in a high total
 
     @property
     def term_type(self) -> Type:
@@ -97,9 +99,11 @@ def _integer_form(op: Op, end: Requant, wide: bool) -> Form:
     narrow = bool(fits) and out.dtype is not DType.I64
     small = isinstance(op, WeightedSum) and all(x.dtype is DType.U8 for x in op.inputs) and end.rounding == "half_up"
     splits = end.rshift.min() >= 16 and total.max() < 2.0**46 and end.multiplier.max() < 2**31 - 2**15
-    if narrow and small and splits:
-        return Form(op.terms, out.dtype, False, wide, end.rounding, narrow, bytes=True)
-    return Form(op.terms, out.dtype, False, wide, end.rounding, narrow, high=bool(narrow and end.rshift.min() >= 32))
+    in_bytes = narrow and small and splits
+    high = narrow and not in_bytes and end.rshift.min() >= 32
+    folds = high and end.rounding == "half_up" and end.rshift.max() <= _MOST_FOLDED_RSHIFT
+    bare = narrow and out.dtype is DType.U8 and end.clamp == (0, 255) and (folds or not out.zero_point)
+    return Form(op.terms, out.dtype, False, wide, end.rounding, narrow, *map(bool, (in_bytes, high, bare)))
 
 
 class _Section(NamedTuple):
@@ -145,7 +149,8 @@ class Finisher:
         compute = self._from_bytes if form.bytes else self._narrow if form.narrow else self._general
         results = list(map(compute, itertools.cycle(self._sections), batch))
         if form.narrow and form.output.itemsize == 1:
-            return saturated_bytes(self._k, results, ending.zero_point, ending.low, ending.high, self._woven)
+            limits = None if form.bare else (ending.zero_point, ending.low, ending.high)
+            return saturated_bytes(self._k, results, limits, self._woven)
         if form.narrow:
             results = [result + ending.zero_point for result in results]
             stored = saturated_words(self._k, results) if form.output is DType.I16 else joined(results)
@@ -183,6 +188,8 @@ class Finisher:
                 half = half + ((rshift > 31).to(I64) << 30)
             if self._form.rounding == "half_up":
                 total = total + half
+                if self._form.bare and self._form.high:
+                    total = total + (rshift.like(self._ending.zero_point) << rshift)
             for term, factor in zip(terms, section.factors, strict=True):
                 if bits_of(term.element) == 64:
                     total = total + term.pick(lanes) * factor.pick(lanes).to(I64)

@@ -26,6 +26,7 @@ class Launch(NamedTuple):
     keep: object = None  # owns the host memory that the record points to
     streams: tuple[int, int] | None = None  # the address and size of a run of constants that it copies
     steps: int = 0  # if not 0, the record starts with a `Lookahead`, and the inner loop has about this many steps
+    leads: int = 0  # if not 0, the place in the record of a `Follower`
 
 
 class Lookahead(NamedTuple):
@@ -34,6 +35,22 @@ class Lookahead(NamedTuple):
     address: Word = 0
     nbytes: Word = 0
     pace: Word = 0
+
+
+class Follower(NamedTuple):
+    """A kernel to call on each finished block of results, unless 0, and the bytes from this record to its own.
+
+    It takes (record, bases, first row, last row, first column, last column).
+    """
+
+    kernel: Word = 0
+    offset: Word = 0
+
+
+def followed(leader: Launch, follower: Launch) -> Launch:
+    record = [*leader.record, *follower.record]
+    record[leader.leads : leader.leads + len(Follower())] = follower.kernel, WORD * (len(leader.record) - leader.leads)
+    return leader._replace(record=record, work=leader.work + follower.work, keep=(leader.keep, follower.keep))
 
 
 def with_lookahead(launches: Sequence[Launch]) -> list[Launch]:
@@ -95,11 +112,11 @@ class Call(Reader):
     """A launched kernel's view of its arguments."""
 
     def __init__(self, k: Builder) -> None:
-        record, self._bases, self.scratch, self._part, self.parts, self.round = k.arguments[:6]
+        record, self.bases, self.scratch, self._part, self.parts, self.round = k.arguments[:6]
         super().__init__(k, record)
 
     def resolve(self, region: Value | int, offset: Value) -> Value:
-        return self._k.load(self._bases + region * WORD) + offset
+        return self._k.load(self.bases + region * WORD) + offset
 
     def share(self, jobs: Value) -> tuple[Value, Value]:
         """This part's range of jobs."""

@@ -135,6 +135,10 @@ class Walk:
                 yield Block(starts, top, top + height, column, (column + grid.block_columns).min(right))
             line.set(line + height)
 
+    def given_block(self) -> Block:
+        """The one that a `Follower` is called for. Its record has one plane."""
+        return Block([self._call.resolve(plane.region, plane.offset) for plane in self.planes], *self.k.arguments[2:6])
+
     def rows(self, block: Block) -> Iterator[Value]:
         return self.k.range(block.first_row, block.last_row)
 
@@ -154,18 +158,25 @@ class Walk:
         ending: Ending,
         terms: Callable[[Spot], Sequence[Value]],
         zero_points: Sequence[Value] = (),
+        woven_terms: Callable[[Spot], Sequence[Value]] | None = None,
     ) -> None:
-        """Stores the epilogue of each spot's terms less `zero_points`, loading each epilogue section once."""
+        """Stores the epilogue of each spot's terms less `zero_points`, loading each epilogue section once.
+
+        `woven_terms` takes a batch's first spot, and gives one term for each vector of it, in `woven_order`.
+        """
         first = self._call.resolve(ending.region, ending.offset)
 
         def finisher(sections: Sequence[Value]) -> Callable[[list[Spot]], Value]:
-            finish = Finisher(self.k, form, ending, sections)
+            weave = woven_terms if sections[1:] else None
+            finish = Finisher(self.k, form, ending, sections, woven=bool(weave))
             if zero_points:
                 finish.centre(zero_points)
-            return lambda spots: finish(*map(terms, spots))
+            return lambda spots: finish(*(([x] for x in weave(spots[0])) if weave else map(terms, spots)))
 
         if not per_channel:
-            self.map(block, finisher([first]))
+            single = finisher([first])
+            batch = finisher([first] * self.k.isa.batch) if woven_terms else single
+            self.map(block, lambda spots: batch(spots) if spots[1:] else single(spots))
             return
         for tops in self._batches(block, block.first_row):
             compute = finisher([first + top.column // LANES * ending.step for top in tops])

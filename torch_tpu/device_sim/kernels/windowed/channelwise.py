@@ -30,11 +30,14 @@ _VECTOR_BYTES = 8 * LANES  # at most
 def channelwise_launcher(op: Conv | Pool, isa: Isa) -> Launcher:
     x, epilogue = op.inputs[0].type, Epilogue(op) if op.epilogue else None
     weight, finish, cycles_a_tap = op.weight.dtype if isinstance(op, Conv) else None, 0, 2.0
-    weaves = depthwise.suits(isa, op.depth)
+    weaves = depthwise.suits(isa, op.depth, x.dtype)
     if not epilogue:
         code = kernel(window_maxima, isa, x.dtype)
-    elif weaves and x.dtype is DType.U8 and weight in (DType.I4, DType.I8) and not epilogue.form.wide:
-        code, cycles_a_tap = kernel(depthwise.depthwise_bytes, isa, weight, op.depth % 4, epilogue.form), 0.5
+    elif weaves and weight in (DType.I4, DType.I8) and not epilogue.form.wide:
+        code, cycles_a_tap = (
+            kernel(depthwise.depthwise, isa, x.dtype, weight, op.depth % 4, epilogue.form),
+            x.dtype.itemsize / 2,
+        )
     else:
         code = kernel(window_sums, isa, x.dtype, weight, epilogue.form.wide)
         finish = kernel(finish_rows, isa, epilogue.form)

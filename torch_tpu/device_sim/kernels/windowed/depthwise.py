@@ -1,4 +1,4 @@
-"""Depthwise convolutions of bytes, for paths that can multiply bytes as they are.
+"""Depthwise convolutions by 8-bit weights, a whole register of inputs at a time.
 
 A register holds one tap's inputs: several panels of one pixel, or fewer panels of more pixels. Taps' registers are
 woven together, so that neighbouring bytes belong to one output. Weaving leaves the outputs in `woven_order`, so the
@@ -22,12 +22,16 @@ _FACTOR_BYTES = 4 * LANES
 _MOST_NIBBLE_TAPS = 31  # each adds up to 128 × 8 to a 16-bit sum
 
 
-def suits(isa: Isa, taps: int) -> bool:
+def suits(isa: Isa, taps: int, dtype: DType) -> bool:
+    if dtype is not DType.U8:
+        return dtype is DType.I16 and isa.register_bits != 256 and isa.batch == 4
     return taps <= _MOST_NIBBLE_TAPS if isa.register_bits == 256 else isa.quads and isa.batch == 4
 
 
 class _Quads:
     """With 512-bit VNNI, each 32-bit lane sums four taps in one step."""
+
+    element, is_woven, tap_bytes = I8, True, _FACTOR_BYTES
 
     def __init__(self, k: Builder) -> None:
         self.k, self.zeros = k, [k.constant(0, vector(I32))] * 4
@@ -46,11 +50,38 @@ class _Quads:
         return totals
 
 
+class _Words(_Quads):
+    """For 16-bit inputs, each 32-bit lane sums two taps in one step. The sums are put back in order at the end."""
+
+    element, is_woven, tap_bytes = I16, False, 2 * _FACTOR_BYTES
+
+    def factors(self, weights: Sequence[Value]) -> list[Value]:
+        rows = [*weights, weights[0].like(0)]
+        registers = (
+            pair
+            for a, b in zip(rows[::2], rows[1::2], strict=False)
+            for pair in zip(a.split(2), b.split(2), strict=True)
+        )
+        return [half.view(I32) for pair in registers for half in unpacked(*pair)]
+
+    def add(self, totals: Sequence[Value], inputs: Sequence[Value], factors: Sequence[Value]) -> list[Value]:
+        sums = list(totals)
+        for index, x in enumerate(self.factors(inputs)):
+            sums[index % 4] = dot_pairs(self.k, sums[index % 4], x, factors[index])
+        return sums
+
+    def sums(self, totals: Sequence[Value]) -> Sequence[Value]:
+        order = [channel // 8 * 4 + channel % 4 + channel // 4 % 2 * LANES for channel in range(2 * LANES)]
+        return [half for low, high in (totals[:2], totals[2:]) for half in low.pick(order, high).split(2)]
+
+
 class _Nibbles:
     """Each weight is cut into 16 × high + low, both within ±8, so that AVX2's products of bytes cannot saturate.
 
     The two kinds of product are summed apart in 16 bits, about an input of 128, and joined at the end.
     """
+
+    element, is_woven, tap_bytes = I8, True, _FACTOR_BYTES
 
     def __init__(self, k: Builder) -> None:
         self.k, self.zeros = k, [k.constant(0, vector(I16, 2 * LANES))] * 2
@@ -78,15 +109,18 @@ class _Nibbles:
         return [dot_pairs(self.k, rest, joined(unpacked(high, low)).view(I32), weights) for high, low, rest in halves]
 
 
+_METHODS = {DType.U8: _Quads, DType.I16: _Words}
+
+
 def _paired(rows: Sequence[Value]) -> list[Value]:
     """Each two rows of bytes, interleaved."""
     rows = [*rows, rows[0].like(0)]
     return [joined(unpacked(a, b)) for a, b in zip(rows[::2], rows[1::2], strict=False)]
 
 
-def depthwise_bytes(k: Builder, weight: DType, odd_taps: int, form: Form) -> None:
+def depthwise(k: Builder, dtype: DType, weight: DType, odd_taps: int, form: Form) -> None:
     """`odd_taps` are left over when the taps are taken in fours."""
-    slider = Slider(k, DType.U8)
+    slider = Slider(k, dtype)
     for piece in slider.pieces():
         panel, whole = k.variable(piece.first_panel), piece.last_panel.min(slider.windows.channels.last // LANES)
         for span in (span for span in (4, 2, 1) if span <= k.isa.batch):
@@ -97,29 +131,31 @@ def depthwise_bytes(k: Builder, weight: DType, odd_taps: int, form: Form) -> Non
 
 def _panels(slider: Slider, piece: Piece, first: Value, span: int, weight: DType, odd_taps: int, form: Form) -> None:
     k, windows, height = slider.k, slider.windows, slider.k.isa.batch // span
-    method = _Nibbles(k) if k.isa.register_bits == 256 else _Quads(k)
+    method = _Nibbles(k) if k.isa.register_bits == 256 else _METHODS[slider.dtype](k)
+    element, size = method.element, slider.dtype.itemsize
     sections = [slider.section(first + index) for index in range(span)]
     staged, last = slider.staged_weights, piece.last_pixel - piece.first_pixel - 1
     of_ones = [k.variable(zero) for zero in method.zeros]
 
     def stage(tap: Value, count: int) -> None:
         def row(each: Value) -> Value:
-            panels = [tap_weights(k, section + slider.summation.weights, each, weight, I8) for section in sections]
+            panels = [tap_weights(k, section + slider.summation.weights, each, weight, element) for section in sections]
             return joined(panels * height)
 
         rows = [row(tap + n) for n in range(count)]
         factors = method.factors(rows)
         for index, factor in enumerate(factors):
-            k.store(staged + (tap + index) * _FACTOR_BYTES, factor)
+            k.store(staged + tap * method.tap_bytes + index * _FACTOR_BYTES, factor)
         for total, result in zip(of_ones, method.add(of_ones, [rows[0].like(1)] * count, factors), strict=True):
             total.set(result)
 
     def accumulate(totals: Sequence[Value], entries: Sequence[Value], tap: Value, count: int) -> list[Value]:
         def row(each: Value) -> Value:
-            pixels = (k.load(entry + each * windows.jobs.table_pitch) + first * LANES for entry in entries)
-            return joined([k.load(pixel, vector(I8, span * LANES)) for pixel in pixels])
+            pixels = (k.load(entry + each * windows.jobs.table_pitch) + first * (LANES * size) for entry in entries)
+            return joined([k.load(pixel, vector(element, span * LANES)) for pixel in pixels])
 
-        factors = [k.load(staged + (tap + index) * _FACTOR_BYTES, vector(I32)) for index in range(_TAPS)]
+        start = staged + tap * method.tap_bytes
+        factors = [k.load(start + offset, vector(I32)) for offset in range(0, _TAPS * method.tap_bytes, _FACTOR_BYTES)]
         return method.add(totals, [row(tap + n) for n in range(count)], factors)
 
     in_fours = windows.jobs.taps - odd_taps
@@ -128,7 +164,7 @@ def _panels(slider: Slider, piece: Piece, first: Value, span: int, weight: DType
     if odd_taps:
         stage(in_fours, odd_taps)
     initial = method.start(of_ones, slider.summation.zero_point)
-    finish, lanes = Finisher(k, form, slider.ending, sections * height, woven=True), slider.lanes(first)
+    finish, lanes = Finisher(k, form, slider.ending, sections * height, method.is_woven), slider.lanes(first)
     for top in k.nonempty_range(0, last + 1, height):
         rows = [(top + row).min(last) * WORD for row in range(height)]  # past the end, the last pixel is done again
         entries = [windows.table + row for row in rows]
