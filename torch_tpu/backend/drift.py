@@ -32,8 +32,8 @@ class _Watched(NamedTuple):
 
     def complaint(self, x: torch.Tensor) -> str | None:
         values = x.numpy().ravel("K")
-        glanced = values[:: len(values) // _GLANCED | 1]
-        least, most = float(glanced.min()), float(glanced.max())
+        glanced = values[:: len(values) // _GLANCED | 1].copy()
+        least, most = glanced.item(glanced.argmin()), glanced.item(glanced.argmax())  # min and max are slower to enter
         if self.low <= least and most <= self.high and max(most, -least) >= self.quiet:
             return None
         least, most = float(values.min()), float(values.max())

@@ -10,10 +10,10 @@ import threading
 import weakref
 from collections.abc import Sequence
 
-import numpy as np
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from torch_tpu.backend.memory_copy import MemoryCopy
 from torch_tpu.frontend.tracer import extent_of, is_dense
 
 WHOLE_BYTES = 2**19
@@ -27,11 +27,8 @@ class WeightWatch:
     def __init__(self, weights: Sequence[torch.Tensor]) -> None:
         self.weights = list(weights)
         self._dense = weights = list(filter(is_dense, weights))
-        self._versioned = [x for x in weights if not x.is_inference()]
-        self._whole: list[memoryview] = []
-        self._sampled: list[np.ndarray] = []
         self._elsewhere: list[torch.Tensor] = []
-        budget = WHOLE_BYTES
+        budget, pieces, whole = WHOLE_BYTES, [], set()
         for x in sorted(weights, key=torch.numel):
             if not x.numel() or x.element_size() not in _INTEGERS:
                 continue
@@ -39,13 +36,13 @@ class WeightWatch:
             budget -= extent * x.element_size()
             step = 1 if budget >= 0 else (extent - 1) // SAMPLES | 1
             view = x.detach().as_strided(((extent - 1) // step + 1,), (step,)).view(_INTEGERS[x.element_size()])
-            if not x.is_cpu:
-                self._elsewhere.append(view)
-            elif step == 1:
-                self._whole.append(view.numpy().data)
+            whole |= {id(x)} if step == 1 else set()
+            if x.is_cpu:
+                pieces.append(view.numpy())
             else:
-                self._sampled.append(view.numpy())
-        self._state, self._copies = self._read(), list(map(bytes, self._whole))
+                self._elsewhere.append(view)
+        self._versioned = [x for x in weights if not x.is_inference() and id(x) not in whole]
+        self._state, self._values = self._read(), MemoryCopy(pieces)
         self.addresses = [x.data_ptr() for x in weights if x.is_cpu]
         self.ids, self.stepped = set(map(id, self.weights)), False
         with _watches_lock:
@@ -55,7 +52,6 @@ class WeightWatch:
         return (
             list(map(torch.Tensor.data_ptr, self._dense)),
             list(map(_version, self._versioned)),
-            list(map(np.ndarray.tobytes, self._sampled)),
             self._elsewhere
             and torch.cat([x.to(self._elsewhere[0].device, torch.int64) for x in self._elsewhere])
             .cpu()
@@ -70,7 +66,7 @@ class WeightWatch:
             and len(weights) == len(self.weights)
             and all(map(operator.is_, weights, self.weights))
             and self._read() == self._state
-            and all(map(bytes.startswith, self._copies, self._whole))  # compares in place, with no copy
+            and self._values.holds()
         )
 
 
