@@ -7,8 +7,8 @@ from torch import nn
 import torch_tpu
 from benchmarks.tiny_models import SameConv
 from tests.harness import Model, calibrated, small_cnn, tpu
-from torch_tpu.backend import session, shape_cache
-from torch_tpu.compiler import shares
+from torch_tpu.backend import first_sizes, session, shape_cache
+from torch_tpu.compiler import known_plans, shares
 
 
 def _with_token(m, x):
@@ -68,7 +68,93 @@ def test_a_batch_in_shares_gives_the_bits_of_the_whole_program(name, count, monk
     assert set(runs) == ({count} if splits or (name, count) == ("rolled", 3) else set())
 
 
-def test_a_new_size_is_traced_with_real_values_where_an_op_refuses_zeros():
+@pytest.fixture
+def traces(monkeypatch):
+    """The graphs that Dynamo has traced, for models that all count as large."""
+    made, start = [], session.Segment.__init__
+    monkeypatch.setattr(first_sizes, "LEAST_MODULES", 0)
+    monkeypatch.setattr(session.Segment, "__init__", lambda *args: made.append(args[1]) or start(*args))
+    torch.compiler.reset()
+    return made
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_one_trace_serves_every_batch_of_a_large_model(name, traces):
+    compiled = tpu(model := MODELS[name][0]().eval())
+    for count in (8, 3, 2, 11, 1):
+        x = torch.randn(count, 3, 4, 4)
+        torch.testing.assert_close(compiled(x), model(x))
+        assert len(traces) == 1 + (count == 1)
+
+
+def test_one_trace_serves_every_count_of_tokens(traces):
+    compiled = tpu(model := Model(lambda m, ids: m.table(ids).mean(1), table=nn.Embedding(9, 4)).eval())
+    for shape in ((4, 5), (4, 7), (2, 3)):
+        ids = torch.randint(9, shape)
+        torch.testing.assert_close(compiled(ids), model(ids))
+    assert len(traces) == 1
+
+
+def test_sizes_stay_fixed_if_the_user_says_so(traces):
+    compiled = torch.compile(small_cnn().eval(), backend="tpu", dynamic=False)
+    for count in (8, 3):
+        compiled(torch.randn(count, 3, 4, 4))
+    assert len(traces) == 2
+
+
+def test_a_branch_on_the_batch_size_is_followed(traces):
+    compiled = tpu(model := _of(lambda m, x: m.linear(x) * 2 if len(x) > 4 else m.linear(x) - 1)().eval())
+    for count in (8, 3, 5):
+        x = torch.randn(count, 3, 4, 4)
+        torch.testing.assert_close(compiled(x), model(x))
+
+
+def test_code_that_cannot_take_a_symbol_is_traced_with_its_first_size(traces):
+    compiled = tpu(model := _of(lambda m, x: m.linear(x) * len(f"{x.shape[0]:b}"))().eval())
+    x = torch.randn(8, 3, 4, 4)
+    torch.testing.assert_close(compiled(x), model(x))
+    assert len(traces) == 1
+
+
+def test_a_wrong_shape_is_reported_in_numbers(traces):
+    with pytest.raises(Exception, match=r"\[6, 5\]|6x5"):
+        tpu(nn.Linear(4, 4).eval())(torch.randn(6, 5))
+
+
+def test_a_share_and_a_small_batch_have_one_plan_until_the_weights_change(monkeypatch):
+    plans, plan, x = [], known_plans.plan, torch.randn(6, 4, 4, 4)
+    monkeypatch.setattr(shares, "_LEAST_MACS", 1)
+    monkeypatch.setattr(shares, "_MACS_FOR_A_WEIGHT", 0)
+    compiled = calibrated(model := nn.Conv2d(4, 4, 3).eval(), x, precision="int8")
+    whole = compiled(x)
+    monkeypatch.setattr(known_plans, "plan", lambda *args, **more: plans.append(args) or plan(*args, **more))
+    assert torch.equal(compiled(x[:1]), whole[:1]) and not plans
+    with torch.no_grad():
+        model.bias.zero_()
+    with pytest.warns(UserWarning, match="weights have changed"):
+        changed = compiled(x[:1])
+    assert len(plans) == 1 and not torch.equal(changed, whole[:1])
+
+
+def test_new_lengths_give_the_bits_of_a_first_call():
+    """Whatever one length leaves in the caches must suit the next."""
+
+    def forward(m, ids):
+        return m.layer(m.words(ids) + m.places.weight[: ids.shape[1]] * 3).mean(1)
+
+    layer = nn.TransformerEncoderLayer(16, 2, 32, activation="gelu", batch_first=True)
+    model, ids = (
+        Model(forward, words=nn.Embedding(50, 16), places=nn.Embedding(40, 16), layer=layer),
+        torch.randint(50, (3, 40)),
+    )
+    compiled = tpu(model.eval())
+    with torch_tpu.calibrate(compiled) as table:
+        compiled(ids)
+    for length in (2, 8, 16, 37):
+        assert torch.equal(compiled(ids[:, :length]), tpu(model, calibration=table)(ids[:, :length]))
+
+
+def test_a_new_size_is_traced_with_real_values_where_an_op_refuses_a_sketch():
     model = Model(lambda m, x: 1000 // (m.linear(x) * 0.01 + m.linear(x).sign() * 5).long(), linear=nn.Linear(4, 4))
     compiled = tpu(model.eval())
     for x in map(torch.randn, [(2, 4), (3, 4), (5, 4)]):

@@ -43,7 +43,7 @@ def guard_failures() -> None:
 
 
 def _trace(tracer: Any) -> None:
-    """A guess at the sizes that will change must cost no graph break or error, so it holds only if the frame has none."""
+    """A guess at which sizes will change must cost no graph break or error, so it holds only in a frame with none."""
     if not OURS.get():
         return _trace_frame(tracer)
     if (guess := GUESS.get()) is None:

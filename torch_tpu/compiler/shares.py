@@ -4,8 +4,7 @@ One small program then serves a batch of any size, so it is quick to plan, and e
 """
 
 from collections.abc import Sequence
-from dataclasses import replace
-from typing import NamedTuple
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -23,7 +22,8 @@ _LEAST_MACS = 10**8  # of a share, beside which a call costs little
 _MACS_FOR_A_WEIGHT = 64  # each share loads all the weights again
 
 
-class Shares(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Shares:
     """`device` runs `size` samples at a time. `batched` says which of its inputs hold samples."""
 
     device: Device

@@ -1,6 +1,6 @@
 """The results of the dearest ops, with eager's sizes and strides and no values.
 
-Only a constant's values reach the graph. So once some code has been run in full, a trace of one more shape needs no others.
+Only a constant's values reach the graph. So once some code has run in full, a trace of another shape needs no others.
 """
 
 from collections.abc import Mapping
