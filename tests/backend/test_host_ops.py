@@ -161,7 +161,7 @@ def test_a_model_that_only_passes_its_input_on_is_not_reported():
     assert tpu(nn.Identity().eval(), fallback="error")(x) is x
 
 
-@pytest.mark.parametrize("stage", ["simplify", "lower", "quantise", "plan"])
+@pytest.mark.parametrize("stage", ["simplify", "lower", "quantise", "planned"])
 def test_a_fault_in_the_compiler_is_never_turned_into_eager(stage, monkeypatch):
     monkeypatch.setattr(pipeline, stage, lambda *_, **__: 1 / 0)
     compiled = tpu(nn.Linear(4, 4).eval())

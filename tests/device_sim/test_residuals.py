@@ -8,6 +8,7 @@ import pytest
 from tests.device_sim.hand_plan import EVERY_PATH, LOCAL, assert_matches_reference, half_up, hand_plan
 from tests.graph_maker import I16, U8, GraphMaker
 from tests.graphs import random_inputs, resnet
+from torch_tpu.device_sim import reference
 from torch_tpu.device_sim.device import Device
 from torch_tpu.ir.commands import Compute, Dma
 from torch_tpu.ir.target import Target
@@ -56,6 +57,15 @@ def test_the_sum_may_overwrite_anything_that_the_convolution_has_done_with(kind,
     assert joined(executable) == (place != "input")
     tolerance = 2e-6 if kind is F32 else None
     assert_matches_reference(executable, random_inputs(executable.graph), threads=2, tolerance=tolerance)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_the_device_owns_the_constants_of_a_joined_sum(seed):
+    executable = block(seed=seed)
+    device, arrays = Device(executable), random_inputs(executable.graph)
+    litter = [np.full(size, 0x55, np.uint8) for size in range(256, 1024, 16) for _ in range(16)]  # over what was freed
+    np.testing.assert_array_equal(device.run(arrays)[0], reference.run(executable.graph, arrays)[0])
+    assert all((each == 0x55).all() for each in litter)
 
 
 def test_a_sum_that_reads_other_rows_of_the_result_waits_for_them():

@@ -153,6 +153,13 @@ def test_a_long_sequence_of_input_terms_is_made_inside_the_loop(target, batch_fi
     assert_correct(program_file.read(tmp_path / "long.tpu").executable)
 
 
+def test_each_steps_row_loads_under_the_recurrent_product():
+    executable = checked_plan(recurrent_layer(1000, False), TINY, "16 KiB")
+    times = timeline(executable)
+    steps = [n for n, command in enumerate(executable.commands) if isinstance(command, Compute) and times.rounds[n] > 1]
+    assert len(steps) > 3 and not times.stall[steps].any()
+
+
 def test_input_terms_stay_outside_the_loop_if_something_else_reads_them():
     graph = recurrent_layer(300, True, shows_terms=True)
     assert set(checked_plan(graph, TINY, "16 KiB").ops) == set(graph.walk())

@@ -49,7 +49,8 @@ def arithmetic_launcher(op: ops.WeightedSum | ops.Mul | ops.Div, isa: Isa, follo
         code = kernel(
             arithmetic, isa, op.kind, dtypes, epilogue.form, epilogue.per_channel, is_dense(walk, op), follows
         )
-        return Launch(code, [*epilogue.record(command), *words, *walk], int(cycles * math.prod(command.output.shape)))
+        work = int(cycles * math.prod(command.output.shape))
+        return Launch(code, [*epilogue.record(command), *words, *walk], work, keep=epilogue)
 
     return launch
 

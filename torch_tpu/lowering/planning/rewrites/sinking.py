@@ -72,5 +72,7 @@ def _sunk(scan: Scan, index: int, chain: list[ops.Op]) -> tuple[Scan, list[ops.O
     body, step = scan.body, Tensor(f"{scan.inputs[index].name}.step", x.shape[1:], x.type)
     port = Port(step.name, step, step.shape, tuple(range(len(step.shape))))
     first = replace(chain[0], inputs=(step,), outputs=(body.inputs[index].tensor,))
-    body = Graph((*body.inputs[:index], port, *body.inputs[index + 1 :]), (first, *body.ops), body.outputs)
+    at = next((n for n, op in enumerate(body.ops) if first.output in op.inputs), 0)  # its row loads under those before
+    steps = (*body.ops[:at], first, *body.ops[at:])
+    body = Graph((*body.inputs[:index], port, *body.inputs[index + 1 :]), steps, body.outputs)
     return replace(scan, inputs=(*scan.inputs[:index], x, *scan.inputs[index + 1 :]), body=body), views
