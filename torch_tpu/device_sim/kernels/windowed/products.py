@@ -24,7 +24,7 @@ from torch_tpu.device_sim.kernels.windowed.windows import (
 from torch_tpu.ir.tensors import DType
 
 THIN_ROWS = 2
-EVEN_BLOCK_PIXELS = 48  # a multiple of every height of tile that is finished in registers
+EVEN_BLOCK_PIXELS = 48  # whole tiles, if they are finished in registers
 _BLOCK_PIXELS = 60  # whose sums go through the epilogue together
 _NARROW_ROWS = 8  # of such a tile with fewer panels: its results make whole batches, and a chunk has more pixels
 _AHEAD_BYTES = 512
@@ -182,18 +182,23 @@ class _Multiplier:
         finish: Finisher,
         start: Value,
     ) -> None:
-        """Stores some pixels' results, at `start` bytes past their targets. The last tile may redo a few."""
-        k, width = self.k, len(weights)
-        height, together = self.rows if width == self.panels else _NARROW_ROWS, BATCH // width
-        for lowest in k.nonempty_range(first, first + count, height):
-            top, totals = lowest.min(first + count - height), [list(map(k.variable, initial)) for _ in range(height)]
-            self._claim(top, height, start + width * LANES * self.product.output_itemsize - 1)
-            for pixels, panels in self._taps(top, height, weights):
-                self._steps(totals, pixels, panels, k.constant(0), self.tap_bytes)
-            for row in range(0, height, together):
-                results = finish(*([total.get()] for line in totals[row : row + together] for total in line))
-                for index, result in enumerate(results.split(together), row):
-                    k.store(self._target(top + index) + start, result)
+        """Stores some pixels' results, at `start` bytes past their targets. Tiles of two heights cover most counts
+        exactly. Otherwise the last one redoes a few pixels."""
+        k, width, row = self.k, len(weights), self.k.variable(first)
+        heights, together = (self.rows, self.rows - 1) if width == self.panels else (_NARROW_ROWS,), BATCH // width
+        end = first + count
+        shorter = (self.rows - count % self.rows) % self.rows * (self.rows - 1)  # the pixels of the shorter tiles
+        for height in heights:
+            for lowest in k.range(row.get(), end if height == heights[-1] else end - shorter, height):
+                top, totals = lowest.min(end - height), [list(map(k.variable, initial)) for _ in range(height)]
+                self._claim(top, height, start + width * LANES * self.product.output_itemsize - 1)
+                for pixels, panels in self._taps(top, height, weights):
+                    self._steps(totals, pixels, panels, k.constant(0), self.tap_bytes)
+                for index in range(0, height, together):
+                    results = finish(*([total.get()] for line in totals[index : index + together] for total in line))
+                    for pixel, result in enumerate(results.split(together), index):
+                        k.store(self._target(top + pixel) + start, result)
+                row.set(lowest + height)
 
     def _target(self, pixel: Value) -> Value:
         return self.k.load(self.windows.targets + pixel * WORD)
