@@ -154,7 +154,7 @@ def test_new_lengths_give_the_bits_of_a_first_call():
         assert torch.equal(compiled(ids[:, :length]), tpu(model, calibration=table)(ids[:, :length]))
 
 
-def test_a_new_size_is_traced_with_real_values_where_an_op_refuses_a_sketch():
+def test_a_new_size_is_traced_with_real_values_where_an_op_refuses_zeros():
     model = Model(lambda m, x: 1000 // (m.linear(x) * 0.01 + m.linear(x).sign() * 5).long(), linear=nn.Linear(4, 4))
     compiled = tpu(model.eval())
     for x in map(torch.randn, [(2, 4), (3, 4), (5, 4)]):

@@ -89,7 +89,7 @@ class Segment:
     @uncollected()
     def capture(self, args: Sequence[Any], weights: Mapping[int, str], context: Context) -> Captured:
         if self._captured:
-            with contextlib.suppress(RuntimeError, IndexError, TpuError):  # some ops refuse a sketch's values
+            with contextlib.suppress(RuntimeError, IndexError, TpuError):  # some ops refuse a sketch's zeros
                 return self._capture(args, weights, context, sketching=True)
         captured, self._captured = self._capture(args, weights, context, sketching=False), True
         return captured

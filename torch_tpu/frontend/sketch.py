@@ -1,4 +1,4 @@
-"""The results of the dearest ops, with eager's sizes and strides and no values.
+"""The results of the dearest ops, as zeros with eager's sizes and strides.
 
 Only a constant's values reach the graph. So once some code has run in full, a trace of another shape needs no others.
 """
@@ -21,14 +21,14 @@ def sketch_of(target: Any, named: Mapping[str, Any]) -> torch.Tensor | None:
     """None where the op has to run for its result's layout to be known."""
     tensors = [x for x in named.values() if isinstance(x, torch.Tensor)]
     if target is aten.linear.default and tensors[1].ndim == 2:
-        return tensors[0].new_empty((*tensors[0].shape[:-1], len(tensors[1])))
+        return tensors[0].new_zeros((*tensors[0].shape[:-1], len(tensors[1])))
     if not tensors or tensors[0].dtype is not torch.float32:
         return None
     x, shapes = tensors[0], [each.shape for each in tensors]
     if target is aten.matmul.default and x.ndim == tensors[1].ndim > 2:
-        return x.new_empty((*np.broadcast_shapes(*(shape[:-2] for shape in shapes)), x.shape[-2], shapes[1][-1]))
+        return x.new_zeros((*np.broadcast_shapes(*(shape[:-2] for shape in shapes)), x.shape[-2], shapes[1][-1]))
     by_rows = target in (composites.softmax, composites.normalise) and named["dim"] == x.ndim - 1
     alike = target in _BROADCASTING and all(each.dtype is x.dtype for each in tensors)
     if (by_rows or alike) and x.ndim and all(each.is_contiguous() for each in tensors):
-        return x.new_empty(np.broadcast_shapes(*shapes))
+        return x.new_zeros(np.broadcast_shapes(*shapes))
     return None
