@@ -154,6 +154,28 @@ def test_new_lengths_give_the_bits_of_a_first_call():
         assert torch.equal(compiled(ids[:, :length]), tpu(model, calibration=table)(ids[:, :length]))
 
 
+def test_writes_in_place_to_a_sketch_leave_the_graph_right():
+    def forward(m, x):
+        a, b = m.linear(x), m.linear(x * 2)
+        a[:, :2] += b[:, 2:]
+        return a.relu_(), b.add_(1).mul_(a)
+
+    compiled = tpu(model := Model(forward, linear=nn.Linear(4, 4)).eval())
+    for x in map(torch.randn, [(2, 4), (3, 4), (5, 4)]):
+        torch.testing.assert_close(compiled(x), model(x))
+
+
+def test_a_result_that_is_overwritten_with_a_constant_keeps_its_values():
+    def forward(m, x):
+        steps = m.linear(x).fill_(1)
+        y = m.linear(x).add_(2)
+        return y[:, steps[0].long()]
+
+    compiled = tpu(model := Model(forward, linear=nn.Linear(4, 4)).eval())
+    for x in map(torch.randn, [(2, 4), (3, 4), (5, 4)]):
+        torch.testing.assert_close(compiled(x), model(x))
+
+
 def test_a_new_size_is_traced_with_real_values_where_an_op_refuses_zeros():
     model = Model(lambda m, x: 1000 // (m.linear(x) * 0.01 + m.linear(x).sign() * 5).long(), linear=nn.Linear(4, 4))
     compiled = tpu(model.eval())

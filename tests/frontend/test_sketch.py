@@ -5,7 +5,7 @@ import itertools
 import pytest
 import torch
 
-from torch_tpu.frontend.sketch import sketch_of
+from torch_tpu.frontend.sketch import Sketcher
 from torch_tpu.fx_ir import composites
 from torch_tpu.fx_ir.graph import aten
 
@@ -34,7 +34,7 @@ def test_a_sketch_is_laid_out_as_the_result(name):
     sketched = 0
     for first, second in itertools.product(LAYOUTS.values(), repeat=2):
         target, named = CALLS[name](first, second)
-        if (sketch := sketch_of(target, named)) is not None:
+        if (sketch := Sketcher()(target, named)) is not None:
             real, sketched = target(**named), sketched + 1
             assert (sketch.shape, sketch.stride(), sketch.dtype) == (real.shape, real.stride(), real.dtype)
     assert bool(sketched) == (name != "dot")

@@ -68,4 +68,4 @@ class AnyBatch(NamedTuple):
             return None
         step = compiled.steps[0]
         shares = stages[0].for_any_batch([trace.positions[number] in positions for number in step.inputs])
-        return shares and AnyBatch(replace(compiled, steps=[step._replace(run=shares)]), shares.size)
+        return AnyBatch(replace(compiled, steps=[step._replace(run=shares)]), shares.size) if shares else None

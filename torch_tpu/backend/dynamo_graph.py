@@ -15,6 +15,7 @@ from torch_tpu.backend import dynamo, dynamo_frames
 from torch_tpu.backend.module_paths import Locator, ModelNames
 from torch_tpu.frontend.naming import Namer
 from torch_tpu.frontend.roles import Carried, Roles, needs_weights, place_of, remembered, scatter_into
+from torch_tpu.frontend.sketch import Sketcher
 from torch_tpu.frontend.tracer import Trace, Tracer, Untraceable, is_dense
 from torch_tpu.fx_ir.graph import inputs_of, is_f32, layer_of, outputs_of, shape_of
 from torch_tpu.importers.pytorch.ops import QUANTISER_OPS
@@ -99,7 +100,7 @@ class Segment:
         locator = Locator(names, self.module, self.sources, args, context.by_caller)
         self._check_limits(args, locator)
         tracer = Tracer(KEPT, Namer(counts), QUANTISER_OPS)
-        tracer.sketching = sketching
+        tracer.sketcher = Sketcher() if sketching else None
         interpreter, plain = _Interpreter(self.module, tracer, locator), {}
 
         def tensors(*values: Any) -> list[torch.Tensor]:
@@ -218,7 +219,7 @@ class _Interpreter(fx.Interpreter):
             self.tracer.namer.place = self.locator.place(node)
             if dynamo.differentiates(node):
                 raise Untraceable("it computes gradients")
-        return super().run_node(node)
+        return getattr(self, node.op)(node.target, *self.fetch_args_kwargs_from_env(node))
 
     def call_module(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self.fetch_attr(target).state_dict():

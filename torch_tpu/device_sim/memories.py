@@ -6,6 +6,7 @@ arena in one piece, since compute reads them there.
 """
 
 import bisect
+import operator
 import weakref
 import zlib
 from collections.abc import Hashable
@@ -16,7 +17,7 @@ from torch_tpu.device_sim.kernels.launch import HOST, LOCAL, SLACK, Strided, add
 from torch_tpu.ir.commands import DDR, View
 from torch_tpu.ir.errors import TpuError, VerifyError
 from torch_tpu.ir.executable import Executable
-from torch_tpu.ir.ops import Conv, Op
+from torch_tpu.ir.ops import Conv, Op, Resample
 from torch_tpu.ir.packing import constant_image, pack_constant, panel_layout
 from torch_tpu.ir.tensors import Tensor
 
@@ -36,9 +37,7 @@ def allocate(nbytes: int) -> np.ndarray:
 
 def extent(view: View, rounds: int = 1) -> tuple[int, int]:
     """The bytes from the first that a view touches to the last, over all rounds."""
-    span = view.itemsize
-    for size, stride in zip(view.shape, view.strides, strict=True):
-        span += (size - 1) * stride
+    span = view.itemsize + sum(map(operator.mul, view.shape, view.strides)) - sum(view.strides)
     travel = (rounds - 1) * view.step
     return view.offset + min(travel, 0), view.offset + span + max(travel, 0)
 
@@ -96,11 +95,11 @@ def _packed_once(content: Op | Tensor) -> np.ndarray:
     """Programs for several shapes share the tensors of their constants, which then need no packing again."""
     if isinstance(content, Tensor):
         key: Hashable = content
-    elif isinstance(content, Conv):
-        arrays = (x.tobytes() for x in vars(content.epilogue).values() if isinstance(x, np.ndarray))
-        key = content.weight, panel_layout(content), *arrays
-    else:
+    elif content.epilogue is None or isinstance(content, Resample):
         return _intern(pack_constant(content))
+    else:
+        arrays = ((x.shape, x.tobytes()) for x in vars(content.epilogue).values() if isinstance(x, np.ndarray))
+        key = content.matrix, isinstance(content, Conv) and panel_layout(content), *arrays
     if (packed := _shared.get(key)) is None:
         _shared[key] = packed = _intern(pack_constant(content))
     return packed

@@ -8,7 +8,7 @@ been traced before, costs less again.
 import operator
 from collections import Counter
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -21,7 +21,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 from torch_tpu.frontend.aliases import Alias, Storage
 from torch_tpu.frontend.decompositions import DECOMPOSITIONS
 from torch_tpu.frontend.naming import Namer, name_readers
-from torch_tpu.frontend.sketch import sketch_of
+from torch_tpu.frontend.schemas import functional_of, schema_of
+from torch_tpu.frontend.sketch import Sketcher
 from torch_tpu.fx_ir import composites
 from torch_tpu.fx_ir.graph import Body, add_call, add_constant, aten, is_random, op_name, outputs_of, remove_dead
 from torch_tpu.ir.errors import TpuError
@@ -109,7 +110,7 @@ class Tracer(TorchDispatchMode):
         self._args: list[Any] = []
         self._originals: dict[int, torch.Tensor] = {}
         self._random_state: torch.Tensor | None = None
-        self.sketching = False
+        self.sketcher: Sketcher | None = None
 
     def trace(self, function: Callable[..., Any], args: Sequence[Any], weights: Mapping[int, str]) -> Trace:
         """`weights` names the arguments that are constants. No argument changes, and no random number is used up."""
@@ -181,14 +182,15 @@ class Tracer(TorchDispatchMode):
             raise Untraceable(f"{op.name()} chooses its path from tensor values")
         if len(self.graph.nodes) > 2 * MAX_OPS:
             raise TpuError(f"The model has over {MAX_OPS:,} ops, the limit for one graph. Compile it in parts.")
-        packet, named = op.overloadpacket, _named(op, args, kwargs or {})
-        if decomposition := DECOMPOSITIONS.get(op) or DECOMPOSITIONS.get(packet) or self.by_name.get(op._schema.name):
+        packet, schema = op.overloadpacket, schema_of(op)
+        named = schema.named(args, kwargs or {})
+        if decomposition := DECOMPOSITIONS.get(op) or DECOMPOSITIONS.get(packet) or self.by_name.get(schema.name):
             with self:
                 result = decomposition(self, *named.values())
             if result is not NotImplemented:
                 return result
-        if written := tuple(a.name for a in op._schema.arguments if a.alias_info and a.alias_info.is_write):
-            return self._mutate(op, named, written)
+        if schema.written:
+            return self._mutate(op, named, schema.written)
         if packet in _RESHAPES and op is not aten.view.dtype:
             result = op(**named)
             return self._bind(result, aten.reshape.default, {"self": args[0], "shape": list(result.shape)})
@@ -221,10 +223,10 @@ class Tracer(TorchDispatchMode):
 
     def record(self, target: Any, /, **named: Any) -> Any:
         """Runs `target`, and records it as one node."""
-        with _disable_current_modes():
+        with _disable_current_modes() if torch._C._len_torch_dispatch_stack() else nullcontext():
             if is_random(target) and self._random_state is None:
                 self._random_state = torch.get_rng_state()
-            result = sketch_of(target, named) if self.sketching and not self.is_constant(named) else None
+            result = self.sketcher(target, named) if self.sketcher and not self.is_constant(named) else None
             return self._bind(target(**named) if result is None else result, target, named)
 
     def _bind(self, result: Any, target: Any, named: dict[str, Any]) -> Any:
@@ -266,7 +268,7 @@ class Tracer(TorchDispatchMode):
             raise Untraceable(f"{op_name(op)} writes to its arguments in a way that cannot be followed")
         if op.overloadpacket in (aten.detach_, aten.requires_grad_):
             return targets[0]
-        functional = _functional(op, written)
+        functional = functional_of(op, written)
         if torch.Tag.inplace_view in op.tags:
             if functional is None or self._aliases[targets[0]].storage.position is not None:
                 raise Untraceable(f"{op_name(op)} changes the shape of a tensor in place")
@@ -296,7 +298,10 @@ class Tracer(TorchDispatchMode):
                 raise WeightWritten(position)
             if position is not None and position not in self._originals:
                 self._originals[position] = self._args[position].clone()
+            before = alias.storage.node
             alias.write(self.node(value), self.namer.layer)
+            if self.sketcher and alias.storage.node.meta["constant"] > before.meta["constant"]:
+                raise RuntimeError("a constant's values count, so it cannot lie where sketches do")
             return target.copy_(value.clone())
 
     def scan(
@@ -334,30 +339,6 @@ def _is_plain_view(y: torch.Tensor, storage: Storage) -> bool:
 def _described(node: fx.Node, x: torch.Tensor, constant: bool) -> fx.Node:
     node.meta.update(shape=tuple(x.shape), dtype=torch.float32 if x.dtype in _HALF else x.dtype, constant=constant)
     return node
-
-
-def _named(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
-    """Every argument by its name in the schema, with defaults filled in."""
-    schema = op._schema.arguments
-    named = {a.name: args[i] if i < len(args) else kwargs.get(a.name, a.default_value) for i, a in enumerate(schema)}
-    for argument in schema[len(args) :]:
-        # A schema gives the default of a dtype, layout or memory format as a bare integer.
-        if argument.name in ("dtype", "layout", "memory_format") and type(named[argument.name]) is int:
-            del named[argument.name]
-    return named
-
-
-def _functional(op: Any, written: tuple[str, ...]) -> Any:
-    """The overload that returns what `op` writes."""
-    if written not in (("self",), ("out",)) or op.namespace != "aten":
-        return None
-    name = op_name(op)
-    packet = getattr(aten, f"__{name[3:]}" if name.startswith("__i") else name.removesuffix("_"), None)
-    wanted = [(a.name, str(a.type)) for a in op._schema.arguments if a.name != "out"]
-    for overload in (getattr(packet, name) for name in packet.overloads()) if packet else ():
-        if not overload._schema.is_mutable and [(a.name, str(a.type)) for a in overload._schema.arguments] == wanted:
-            return overload
-    return None
 
 
 def _keeps_values(source: torch.dtype, target: torch.dtype | None) -> bool:

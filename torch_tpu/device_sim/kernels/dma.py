@@ -1,5 +1,6 @@
 """The DMA engine: strided copies, and gathers and scatters of rows."""
 
+import functools
 import math
 from typing import NamedTuple
 
@@ -53,6 +54,7 @@ class Slices(NamedTuple):
     target_stride: Word
 
 
+@functools.lru_cache(1024)
 def _lines(shape: Shape, itemsize: int, source: Shape, target: Shape) -> tuple[Copy, list[list[int]]]:
     """How to copy between these strides, and the axes that lead to each line."""
     order = sorted(range(len(shape)), key=lambda axis: -target[axis])

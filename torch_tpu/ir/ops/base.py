@@ -1,6 +1,7 @@
 """What every op has."""
 
 import enum
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -161,6 +162,7 @@ class Op:
         return steps[: self.terms]
 
 
+@functools.lru_cache(1024)
 def follow(shape: Shape, out: Shape) -> tuple[Reach, ...]:
     return tuple(Reach(axis) if size == out[axis] else WHOLE for axis, size in enumerate(shape))
 

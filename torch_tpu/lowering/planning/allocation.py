@@ -32,7 +32,7 @@ class Occupancy:
         span = offset, offset + size
         self._starting[first].append(span)
         for spans in self._alive[first : last + 1]:
-            spans.append(span)
+            bisect.insort(spans, span)
 
     def remove(self, first: int, last: int, offset: int, size: int) -> None:
         span = offset, offset + size

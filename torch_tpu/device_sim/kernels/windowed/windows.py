@@ -124,7 +124,7 @@ class WindowPlan:
             channel // channels.width * channels.set_panels + channel % channels.width // channels.lanes
             for channel in (channels.first, channels.last - 1)
         )
-        word = int(np.repeat(padding[:1], WORD // padding.itemsize).view(np.int64)[0])
+        word = int.from_bytes(padding[:1].tobytes() * (WORD // padding.itemsize), "little", signed=True)
         table, pitch = aligned(padding.nbytes + SLACK), WORD * (self.chunk + _TABLE_LANES)
         most_chunks = max(pixels // _FEWEST_SHARED_PIXELS, chunks) if by_pixels and problems == 1 else chunks
         counts = problems, chunks, most_chunks, pixels, first, last + 1 - first
