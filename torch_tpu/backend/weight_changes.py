@@ -27,8 +27,9 @@ class WeightWatch:
     def __init__(self, weights: Sequence[torch.Tensor]) -> None:
         self.weights = list(weights)
         self._dense = weights = list(filter(is_dense, weights))
+        self._versioned = [x for x in weights if not x.is_inference()]
         self._elsewhere: list[torch.Tensor] = []
-        budget, pieces, whole = WHOLE_BYTES, [], set()
+        budget, pieces = WHOLE_BYTES, []
         for x in sorted(weights, key=torch.numel):
             if not x.numel() or x.element_size() not in _INTEGERS:
                 continue
@@ -36,12 +37,10 @@ class WeightWatch:
             budget -= extent * x.element_size()
             step = 1 if budget >= 0 else (extent - 1) // SAMPLES | 1
             view = x.detach().as_strided(((extent - 1) // step + 1,), (step,)).view(_INTEGERS[x.element_size()])
-            whole |= {id(x)} if step == 1 else set()
             if x.is_cpu:
                 pieces.append(view.numpy())
             else:
                 self._elsewhere.append(view)
-        self._versioned = [x for x in weights if not x.is_inference() and id(x) not in whole]
         self._state, self._values = self._read(), MemoryCopy(pieces)
         self.addresses = [x.data_ptr() for x in weights if x.is_cpu]
         self.ids, self.stepped = set(map(id, self.weights)), False

@@ -14,8 +14,8 @@ def uncollected() -> Iterator[None]:
     if not gc.isenabled():  # by the user, or by another stage
         yield
         return
-    gc.disable()
     try:
+        gc.disable()
         yield
     finally:
         gc.enable()

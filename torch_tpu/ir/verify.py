@@ -40,17 +40,13 @@ def _tensor_rules(tensor: Tensor, weight: bool = False) -> Rules:
     yield tensor.size <= MAX_ELEMENTS, f"a tensor has at most {MAX_ELEMENTS:,} elements"
     yield weight or kind.dtype not in (DType.I4, DType.I8), "only weights are I4 or I8"
     yield low <= kind.qmin <= kind.qmax <= high and low <= kind.zero_point <= high, "a range fits its storage"
-    yield (
-        not isinstance(kind.scale, tuple) or len(kind.scale) == shape[0 if weight else -1],
-        "each channel has one scale",
-    )
+    channels = shape[0 if weight else -1]
+    yield not isinstance(kind.scale, tuple) or len(kind.scale) == channels, "each channel has one scale"
     yield kind.has_sound_scales, "scales are finite and positive"
     if (data := tensor.data) is not None:
         yield data.shape == shape and data.dtype == kind.dtype.numpy, "a constant's data fits its type"
-        yield (
-            kind.dtype.is_float or all(kind.qmin <= x <= kind.qmax for x in tensor.extremes),
-            "a constant is in its range",
-        )
+        extremes = () if kind.dtype.is_float else tensor.extremes
+        yield all(kind.qmin <= x <= kind.qmax for x in extremes), "a constant is in its range"
 
 
 def _port_rules(port: Port, connected: bool) -> Rules:

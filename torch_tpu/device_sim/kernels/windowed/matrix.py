@@ -108,6 +108,7 @@ class _Setup:
         products = plan.vectors * -(-op.depth * size // 4)
         steps = -(-products // (self.isa.rows * self.isa.panels))
         loop = self.loop._replace(steps=size, far=False, thin=thin) if thin else self.loop
+        # Threads may cut chunks down to a dozen pixels, and no further, so every piece holds a whole tile.
         whole_panels = outputs.lanes == LANES and not outputs.last % LANES and not outputs.width % LANES
         if self.finishes_in_registers and whole_panels and min(geometry.pixels, 2 * plan.chunk) >= EVEN_BLOCK_PIXELS:
             loop = loop._replace(form=self.epilogue.form)

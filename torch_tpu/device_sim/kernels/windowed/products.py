@@ -135,28 +135,26 @@ class _Multiplier:
             for index, (_, count) in enumerate(channels):
                 places = staged + index * product.staged_panel_bytes, stored + index * product.panel_stride
                 k.invoke(product.stage_weights, *places, self.weights_record, count)
-        start, stride = stages.select(staged, stored), stages.select(product.staged_panel_bytes, product.panel_stride)
-        weights = [start + index * stride for index in range(width)]
+        base, stride = stages.select(staged, stored), stages.select(product.staged_panel_bytes, product.panel_stride)
+        weights = [base + index * stride for index in range(width)]
         initial = self._initial_sums(weights)
         sections = self.call.resolve(self.ending.region, self.ending.offset) + first * self.ending.step
         pixels = piece.last_pixel - piece.first_pixel
-        last_channel = channels[-1][0] + channels[-1][1]
-        block, finish = k.variable(0), None
-        if self.loop.form:
-            finish = Finisher(k, self.loop.form, self.ending, [sections + n * self.ending.step for n in range(width)])
+        low, high = channels[0][0], channels[-1][0] + channels[-1][1]
+        start, end = low * product.output_itemsize, high * product.output_itemsize - 1
+        own = [sections + index * self.ending.step for index in range(width)]
+        block, finish = k.variable(0), self.loop.form and Finisher(k, self.loop.form, self.ending, own)
         with k.repeat(lambda: block < pixels):
             if finish:
                 count = (pixels - block < 2 * EVEN_BLOCK_PIXELS).select(pixels - block, EVEN_BLOCK_PIXELS)
-                self._finished_block(
-                    block.get(), count, weights, initial, finish, channels[0][0] * product.output_itemsize
-                )
+                self._finished_block(block.get(), count, weights, initial, finish, start)
             else:
                 count = even_step(pixels - block, _BLOCK_PIXELS)
-                self._block(block.get(), count, weights, initial, last_channel * product.output_itemsize - 1)
+                self._block(block.get(), count, weights, initial, end)
                 self._finish(channels, sections, windows.targets + block * WORD, count)
             with k.when(self.follower.kernel.differs(0)):
                 top, record = piece.first_pixel + block, self.follower_record + self.follower.offset
-                k.invoke(self.follower.kernel, record, self.call.bases, top, top + count, channels[0][0], last_channel)
+                k.invoke(self.follower.kernel, record, self.call.bases, top, top + count, low, high)
             block.set(block + count)
 
     def _block(
@@ -182,8 +180,10 @@ class _Multiplier:
         finish: Finisher,
         start: Value,
     ) -> None:
-        """Stores some pixels' results, at `start` bytes past their targets. Tiles of two heights cover most counts
-        exactly. Otherwise the last one redoes a few pixels."""
+        """Stores some pixels' results, at `start` bytes past their targets.
+
+        Tiles of two heights cover most counts exactly. Otherwise the last one redoes a few pixels.
+        """
         k, width, row = self.k, len(weights), self.k.variable(first)
         heights, together = (self.rows, self.rows - 1) if width == self.panels else (_NARROW_ROWS,), BATCH // width
         end = first + count
