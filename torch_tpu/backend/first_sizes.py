@@ -18,7 +18,7 @@ LEAST_MODULES = 32  # a smaller model is soon traced again, and fixed sizes have
 class Guess:
     """The axes of a call's tensors that later calls are likely to change. `used` says that a trace has taken some."""
 
-    def __init__(self, tensors: Iterable[torch.Tensor] = ()) -> None:
+    def __init__(self, tensors: Iterable[torch.Tensor]) -> None:
         self.used, self._axes = False, list[tuple[torch.Tensor, list[int]]]()
         for x in tensors:
             if x.ndim > 1 and not x.is_nested:

@@ -82,8 +82,8 @@ class Device:
         transfers = [Transfer(*port, first + 2 * index, chosen, self._addresses) for index, port in enumerate(ports)]
         self._uploads, self._downloads = transfers[: len(graph.inputs)], transfers[len(graph.inputs) :]
         self._regions = first + 2 * len(ports)
-        self._commands = list(self._decoder.sections())
-        self._sections = list(with_residuals(executable, chosen, self._commands))
+        self._unjoined = list(self._decoder.sections())
+        self._sections = list(with_residuals(executable, chosen, self._unjoined))
         self._loop = _Loop(kernel(loop.command_loop, chosen))
         self._idle: list[Workspace] = []
 
@@ -130,7 +130,7 @@ class Device:
 
     @functools.cached_property
     def _timed_route(self) -> _Route:
-        return _with_ports(self._commands, self._uploads, self._downloads)
+        return _with_ports(self._unjoined, self._uploads, self._downloads)
 
     @functools.cached_property
     def _checked_route(self) -> _Route:

@@ -21,10 +21,10 @@ from torch.utils.weak import WeakIdKeyDictionary
 from torch_tpu.frontend.aliases import Alias, Storage
 from torch_tpu.frontend.decompositions import DECOMPOSITIONS
 from torch_tpu.frontend.naming import Namer, name_readers
-from torch_tpu.frontend.schemas import functional_of, schema_of
 from torch_tpu.frontend.sketch import Sketcher
 from torch_tpu.fx_ir import composites
 from torch_tpu.fx_ir.graph import Body, add_call, add_constant, aten, is_random, op_name, outputs_of, remove_dead
+from torch_tpu.fx_ir.schemas import functional_of, schema_of
 from torch_tpu.ir.errors import TpuError
 from torch_tpu.ir.graph import MAX_OPS
 
@@ -268,7 +268,7 @@ class Tracer(TorchDispatchMode):
             raise Untraceable(f"{op_name(op)} writes to its arguments in a way that cannot be followed")
         if op.overloadpacket in (aten.detach_, aten.requires_grad_):
             return targets[0]
-        functional = functional_of(op, written)
+        functional = functional_of(op)
         if torch.Tag.inplace_view in op.tags:
             if functional is None or self._aliases[targets[0]].storage.position is not None:
                 raise Untraceable(f"{op_name(op)} changes the shape of a tensor in place")

@@ -19,6 +19,7 @@ from torch_tpu.compiler.simplify import simplify
 from torch_tpu.frontend.naming import Namer, Place
 from torch_tpu.frontend.tracer import Tracer, Untraceable
 from torch_tpu.fx_ir.graph import layer_of
+from torch_tpu.fx_ir.schemas import schema_of
 from torch_tpu.ir import ops
 from torch_tpu.ir.errors import TpuError, suggestion
 from torch_tpu.ir.float_graph import FloatGraph, computed_reals, reals
@@ -184,7 +185,7 @@ class _Walk(fx.Interpreter):
         return None if target == "_guards_fn" else super().call_module(target, args, kwargs)
 
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
-        names = [argument.name for argument in target._schema.arguments] if hasattr(target, "_schema") else []
+        names = list(schema_of(target).defaults) if hasattr(target, "_schema") else []
         named = dict(zip(names, args, strict=False))
         at_rest = {"train": False, "dropout_p": 0.0} | (
             {"training": False} if named.get("running_mean") is not None else {}

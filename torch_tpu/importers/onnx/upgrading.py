@@ -28,8 +28,9 @@ def upgraded(model: onnx.ModelProto, opset: int, known: Container[str]) -> onnx.
     for _ in range(_MAX_BODY_DEPTH):
         schemas = [onnx.defs.get_schema(op, opset) for op in _standard_ops(model, opset) if op not in known]
         functions = (s for s in schemas if s.has_function or s.has_context_dependent_function)  # type: ignore[attr-defined]
-        if spelt := {schema.name: schema for schema in functions}:
-            model = _inlined(model, spelt)
+        if not (spelt := {schema.name: schema for schema in functions}):
+            break
+        model = _inlined(model, spelt)
     return model
 
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from torch_tpu.fx_ir.schemas import schema_of
 from torch_tpu.lowering.builder import Builder, Known, Unsupported
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -22,7 +23,7 @@ class Rule:
 
     def apply(self, builder: Builder, target: Any, arguments: Mapping[str, Any]) -> Any:
         (_, first), *rest = arguments.items()
-        defaults = {a.name: a.default_value for a in target._schema.arguments} if hasattr(target, "_schema") else {}
+        defaults = schema_of(target).defaults if hasattr(target, "_schema") else {}
         named = {name: value for name, value in rest if self.reads is None or name in self.reads}
         for name, value in rest:
             if (

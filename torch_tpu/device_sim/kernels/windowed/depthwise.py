@@ -56,13 +56,7 @@ class _Words(_Quads):
     element, is_woven, tap_bytes = I16, False, 2 * _FACTOR_BYTES
 
     def factors(self, weights: Sequence[Value]) -> list[Value]:
-        rows = [*weights, weights[0].like(0)]
-        registers = (
-            pair
-            for a, b in zip(rows[::2], rows[1::2], strict=False)
-            for pair in zip(a.split(2), b.split(2), strict=True)
-        )
-        return [half.view(I32) for pair in registers for half in unpacked(*pair)]
+        return [part.view(I32) for pair in _paired(weights) for part in pair.split(4)]
 
     def add(self, totals: Sequence[Value], inputs: Sequence[Value], factors: Sequence[Value]) -> list[Value]:
         sums = list(totals)
@@ -72,7 +66,7 @@ class _Words(_Quads):
 
     def sums(self, totals: Sequence[Value]) -> Sequence[Value]:
         order = [channel // 8 * 4 + channel % 4 + channel // 4 % 2 * LANES for channel in range(2 * LANES)]
-        return [half for low, high in (totals[:2], totals[2:]) for half in low.pick(order, high).split(2)]
+        return [half for low, high in (totals[::2], totals[1::2]) for half in low.pick(order, high).split(2)]
 
 
 class _Nibbles:
@@ -113,7 +107,7 @@ _METHODS = {DType.U8: _Quads, DType.I16: _Words}
 
 
 def _paired(rows: Sequence[Value]) -> list[Value]:
-    """Each two rows of bytes, interleaved."""
+    """Each two rows, interleaved."""
     rows = [*rows, rows[0].like(0)]
     return [joined(unpacked(a, b)) for a, b in zip(rows[::2], rows[1::2], strict=False)]
 

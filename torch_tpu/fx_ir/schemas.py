@@ -1,4 +1,4 @@
-"""What the tracer needs of an op's schema, which is slow to read, and so is read once."""
+"""What tracing and lowering need of an op's schema, which is slow to read, and so is read once."""
 
 import functools
 from collections.abc import Mapping, Sequence
@@ -31,9 +31,9 @@ def schema_of(op: Any) -> Schema:
 
 
 @functools.cache
-def functional_of(op: Any, written: tuple[str, ...]) -> Any:
+def functional_of(op: Any) -> Any:
     """The overload that returns what `op` writes."""
-    if written not in (("self",), ("out",)) or op.namespace != "aten":
+    if schema_of(op).written not in (("self",), ("out",)) or op.namespace != "aten":
         return None
     name = op_name(op)
     packet = getattr(aten, f"__{name[3:]}" if name.startswith("__i") else name.removesuffix("_"), None)
